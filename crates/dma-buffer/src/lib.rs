@@ -1,0 +1,1 @@
+//! Pooled I/O memory under one budget.
