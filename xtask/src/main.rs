@@ -1,3 +1,28 @@
-//! Development tasks.
+//! Development tasks, run as `cargo xtask TASK`.
 
-fn main() {}
+#![forbid(unsafe_code)]
+
+mod lab;
+mod process;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Development tasks for Millrace.
+#[derive(Debug, Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Test `tgt` and `bdevperf` against Linux in an emulated guest (needs root and Debian 12)
+    Lab(lab::Options),
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Lab(options) => lab::run(&options),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,39 @@
+# The programs under test.
+
+readonly NQN=nqn.2026-12.local.millrace:disk0
+tgt_pid=
+
+# start_tgt ARG...: starts `tgt` and waits until it listens. Its output goes to tgt.out and tgt.err.
+start_tgt() {
+    : >tgt.out
+    tgt "$@" >tgt.out 2>tgt.err &
+    tgt_pid=$!
+    wait_for "tgt to listen" tgt_listens
+}
+
+tgt_listens() {
+    [[ -d /proc/$tgt_pid ]] || fail "tgt exited before it listened"
+    [[ $(<tgt.out) == *"nvme connect"* ]]
+}
+
+# stop_tgt [TERM|KILL]: signals `tgt` and checks how it ends.
+stop_tgt() {
+    local signal=${1:-TERM} status=0
+    local -A expected=([TERM]=0 [KILL]=137)
+    kill -s "$signal" "$tgt_pid" || fail "tgt had already exited"
+    wait "$tgt_pid" || status=$?
+    tgt_pid=
+    expect_equal "the status of tgt after SIG$signal" "$status" "${expected[$signal]}"
+    # A thread can panic without changing the exit status.
+    [[ $(<tgt.err) != *panicked* ]] || fail "tgt panicked"
+}
+
+# run_bdevperf ARG...: a short run that must do some I/O and have no errors.
+run_bdevperf() {
+    local result iops
+    result=$(bdevperf -t "$(scaled 1 10)" --format json "$@") || fail "bdevperf $* failed: $result"
+    echo "$result"
+    expect_field "$result" errors 0
+    iops=$(json_field "$result" iops)
+    expect_match "IOPS" "$iops" '[1-9]'
+}

@@ -1,0 +1,79 @@
+//! Debian packages. The guest runs on this machine's files, so its tools are installed here.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::process::Checked;
+
+/// What booting the guest and the scenarios' library need.
+const BASE: &[&str] = &[
+    "busybox-static",
+    "cpio",
+    "e2fsprogs",
+    "fio",
+    "iproute2",
+    "kmod",
+    "nvme-cli",
+    "qemu-system-x86",
+    "util-linux",
+    "xz-utils",
+];
+
+/// Installs whichever of the base packages and `extra` this machine lacks.
+pub(super) fn install_missing<'a>(extra: impl Iterator<Item = &'a String>) -> Result<()> {
+    let listing = Command::new("dpkg-query")
+        .args(["--show", "--showformat", "${db:Status-Status} ${Package}\n"])
+        .read()
+        .context("the lab needs Debian 12")?;
+    let installed: BTreeSet<_> =
+        listing.lines().filter_map(|line| line.strip_prefix("installed ")).collect();
+    let wanted: BTreeSet<_> = BASE.iter().copied().chain(extra.map(String::as_str)).collect();
+    let missing: Vec<_> = wanted.difference(&installed).copied().collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("installing {}", missing.join(" "));
+    update_lists();
+    apt_get().args(["install", "--no-install-recommends"]).args(missing).read()?;
+    Ok(())
+}
+
+/// Unpacks into `dir`, without installing it, the kernel that `metapackage` stands for.
+pub(super) fn unpack_kernel(metapackage: &str, dir: &Path) -> Result<()> {
+    update_lists();
+    let advice = || format!("apt has no {metapackage}; the lab needs Debian 12's security suite");
+    let depends = Command::new("apt-cache")
+        .env("LC_ALL", "C")
+        .args(["depends", metapackage])
+        .read()
+        .with_context(advice)?;
+    let package = depends
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("Depends: "))
+        .find(|name| name.starts_with("linux-image-"))
+        .with_context(advice)?;
+    eprintln!("fetching {package}");
+    // apt's own unprivileged user may be unable to reach `dir`.
+    apt_get()
+        .args(["-o", "APT::Sandbox::User=root", "download", package])
+        .current_dir(dir)
+        .run()?;
+    Command::new("sh").args(["-c", "dpkg-deb -x ./*.deb . && rm ./*.deb"]).current_dir(dir).run()
+}
+
+/// One unreachable source fails the update, though it may hold nothing that the lab needs.
+fn update_lists() {
+    if let Err(error) = apt_get().arg("update").read() {
+        eprintln!("warning: {error:#}");
+    }
+}
+
+fn apt_get() -> Command {
+    let mut command = Command::new("apt-get");
+    command.env("DEBIAN_FRONTEND", "noninteractive");
+    command.args(["-qq", "--yes", "-o", "DPkg::Lock::Timeout=120"]);
+    command
+}

@@ -1,0 +1,112 @@
+//! One boot of the guest. It works through the share's plan and reports on a serial port: `ready`,
+//! then one exit status a line.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::kernel::Kernel;
+use super::report::{Outcome, tail};
+use super::scenario::Machine;
+use super::share::Share;
+
+const BOOT_DEADLINE: Duration = Duration::from_secs(180);
+
+/// How long after a scenario's deadline the guest has to say so itself, with diagnostics.
+const GRACE: Duration = Duration::from_secs(30);
+
+const SCRATCH_MIB: u32 = 2048;
+
+/// Software emulation behaves alike on every machine. The IOMMU comes before all PCI devices, so
+/// that any which a scenario adds lie behind it.
+const STANDARD_MACHINE: &str = "
+    -nodefaults -no-reboot -display none -accel tcg -cpu max -machine q35,sata=off -smp 2 -m 2G
+    -device intel-iommu,intremap=on
+    -serial file:console.log
+    -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap
+    -virtfs local,path=.,mount_tag=share,security_model=none
+    -drive file=scratch.img,format=raw,if=none,id=scratch,cache=unsafe
+    -device virtio-blk-pci,drive=scratch
+    -chardev file,id=events,path=/dev/stdout
+    -device virtio-serial-pci -device virtserialport,chardev=events";
+
+const KERNEL_ARGS: &str = "console=ttyS0 loglevel=5 panic=-1 mitigations=off intel_iommu=on";
+
+/// A running QEMU, which ends when this is dropped.
+pub(super) struct Guest {
+    qemu: Child,
+    events: Receiver<String>,
+}
+
+impl Guest {
+    pub(super) fn boot(kernel: &Kernel, share: &Share, machine: &Machine) -> Result<Self> {
+        share.blank_image("scratch.img", SCRATCH_MIB)?;
+        for image in &machine.images {
+            share.blank_image(&image.name, image.size_mib)?;
+        }
+        let console = share.log("console");
+        File::create(&console)?;
+
+        // Each wrapper replaces itself with the next program. QEMU thus dies with this process,
+        // and no network device that a scenario adds can reach this machine's network.
+        let mut qemu = Command::new("setpriv")
+            .args(["--pdeathsig", "KILL", "unshare", "--net", "qemu-system-x86_64"])
+            .args(STANDARD_MACHINE.split_whitespace())
+            .args(["-virtfs", &modules_export(&kernel.modules())])
+            .args(["-append", KERNEL_ARGS, "-kernel"])
+            .arg(kernel.image())
+            .arg("-initrd")
+            .arg(share.initramfs())
+            .args(&machine.qemu_args)
+            .current_dir(share.dir())
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("cannot start QEMU through setpriv")?;
+
+        let port = BufReader::new(qemu.stdout.take().expect("standard output is piped"));
+        let (sender, events) = mpsc::channel();
+        thread::spawn(move || port.lines().map_while(Result::ok).try_for_each(|l| sender.send(l)));
+
+        let guest = Self { qemu, events };
+        ensure!(
+            guest.events.recv_timeout(BOOT_DEADLINE).is_ok_and(|event| event == "ready"),
+            "the guest did not boot\n{}",
+            tail(&console)
+        );
+        Ok(guest)
+    }
+
+    /// Waits for the plan's next scenario to end.
+    pub(super) fn next_outcome(&self, deadline: Duration) -> Outcome {
+        match self.events.recv_timeout(deadline + GRACE).as_deref() {
+            Ok("0") => Outcome::Passed,
+            // The status of timeout(1).
+            Ok("124") => Outcome::TimedOut,
+            Ok(_) => Outcome::Failed,
+            Err(RecvTimeoutError::Timeout) => Outcome::GuestHung,
+            Err(RecvTimeoutError::Disconnected) => Outcome::GuestDied,
+        }
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        // Logs are written through, so the guest holds nothing worth a shutdown.
+        if let Err(error) = self.qemu.kill().and_then(|()| self.qemu.wait()) {
+            eprintln!("warning: cannot stop QEMU (process {}): {error}", self.qemu.id());
+        }
+    }
+}
+
+fn modules_export(dir: &Path) -> String {
+    // QEMU escapes a comma by doubling it.
+    let path = dir.to_string_lossy().replace(',', ",,");
+    format!("local,path={path},mount_tag=modules,security_model=none,readonly=on")
+}

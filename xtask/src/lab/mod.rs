@@ -1,0 +1,128 @@
+//! The lab: scenarios that run the programs against a real Linux kernel under QEMU.
+
+mod debian;
+mod guest;
+mod kernel;
+mod report;
+mod scenario;
+mod share;
+
+use std::env;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command, ExitCode};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use self::guest::Guest;
+use self::kernel::Kernel;
+use self::report::{Outcome, Report};
+use self::scenario::{Scale, Scenario};
+use self::share::Share;
+use crate::process::Checked;
+
+/// The programs under test, each with its package.
+const PROGRAMS: [(&str, &str); 2] = [("tgt", "millrace-tgt"), ("bdevperf", "millrace-perf")];
+
+/// The command line of `cargo xtask lab`.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Options {
+    /// Scenarios to run [default: all]
+    #[arg(value_name = "SCENARIO")]
+    scenarios: Vec<String>,
+    /// List the scenarios and run nothing
+    #[arg(long)]
+    list: bool,
+    /// Use the small counts that CI uses
+    #[arg(long)]
+    quick: bool,
+    /// Take `tgt` and `bdevperf` from this directory instead of building them
+    #[arg(long, value_name = "DIR")]
+    bin_dir: Option<PathBuf>,
+}
+
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let scripts = xtask.join("lab");
+    let mut scenarios = scenario::select(scenario::load(&scripts)?, &options.scenarios)?;
+    if options.list {
+        for scenario in &scenarios {
+            println!("{:<18} {}", scenario.name, scenario.about);
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+    ensure!(
+        fs::metadata("/proc/self")?.uid() == 0,
+        "the lab installs packages and makes a network namespace; run it as root"
+    );
+
+    let workspace = xtask.parent().expect("xtask is inside the workspace");
+    let target = match env::var_os("CARGO_TARGET_DIR") {
+        Some(dir) => std::path::absolute(dir)?,
+        None => workspace.join("target"),
+    };
+    let bin_dir = match &options.bin_dir {
+        Some(dir) => dir.clone(),
+        None => build_programs(workspace, &target)?,
+    };
+    let programs = PROGRAMS.map(|(program, _)| bin_dir.join(program));
+    for program in &programs {
+        ensure!(program.is_file(), "{} does not exist; check --bin-dir", program.display());
+    }
+
+    debian::install_missing(scenarios.iter().flat_map(|scenario| &scenario.packages))?;
+    let cache = target.join("guest");
+    let kernel = Kernel::fetch(&cache)?;
+    let share = Share::create(cache.join(format!("run-{}", process::id())), &scripts, &programs)?;
+    kernel.write_initramfs(&scripts.join("guest/init"), &share.initramfs())?;
+
+    scenarios.sort_by(|a, b| a.machine.cmp(&b.machine));
+    let scale = if options.quick { Scale::Quick } else { Scale::Full };
+    let report = run_scenarios(&scenarios, scale, &kernel, &share)?;
+    if report.all_passed() {
+        share.remove()?;
+    } else {
+        println!("logs are in {}", share.dir().display());
+    }
+    println!("{report}");
+    Ok(if report.all_passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Builds the programs and returns the directory that holds them.
+fn build_programs(workspace: &Path, target: &Path) -> Result<PathBuf> {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(workspace).args(["build", "--profile", "lab", "--target-dir"]).arg(target);
+    for (program, package) in PROGRAMS {
+        cargo.args(["--package", package, "--bin", program]);
+    }
+    cargo.run()?;
+    Ok(target.join("lab"))
+}
+
+/// Neighbours that want the same machine share a boot. A failure ends its guest, which may be left
+/// with a stuck device, so that one fault never fails the scenarios after it.
+fn run_scenarios(
+    scenarios: &[Scenario],
+    scale: Scale,
+    kernel: &Kernel,
+    share: &Share,
+) -> Result<Report> {
+    let mut report = Report::default();
+    for mut pending in scenarios.chunk_by(|a, b| a.machine == b.machine) {
+        while let Some(first) = pending.first() {
+            share.write_plan(pending, scale)?;
+            let guest = Guest::boot(kernel, share, &first.machine)?;
+            while let Some(scenario) = pending.split_off_first() {
+                let start = Instant::now();
+                let outcome = guest.next_outcome(scenario.deadline(scale));
+                report.record(&scenario.name, outcome, start.elapsed(), share);
+                if outcome != Outcome::Passed {
+                    break;
+                }
+            }
+        }
+    }
+    Ok(report)
+}

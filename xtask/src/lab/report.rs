@@ -1,0 +1,67 @@
+//! What the user sees: a line for each scenario, the logs of failures, and a tally.
+
+use std::fmt;
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use super::share::Share;
+
+const TAIL_LINES: usize = 150;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Passed,
+    Failed,
+    TimedOut,
+    GuestHung,
+    GuestDied,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Report {
+    passed: usize,
+    failed: usize,
+}
+
+impl Report {
+    pub(super) fn record(&mut self, name: &str, outcome: Outcome, took: Duration, share: &Share) {
+        let verdict = match outcome {
+            Outcome::Passed => "ok",
+            Outcome::Failed => "FAILED",
+            Outcome::TimedOut => "FAILED: missed its deadline",
+            Outcome::GuestHung => "FAILED: the guest stopped answering",
+            Outcome::GuestDied => "FAILED: the guest died",
+        };
+        println!("{name:<18} {:>4} s  {verdict}", took.as_secs());
+        if outcome == Outcome::Passed {
+            self.passed += 1;
+            return;
+        }
+        self.failed += 1;
+        println!("{}", tail(&share.log(name)));
+        // Otherwise the scenario has put the kernel's messages in its own log.
+        if matches!(outcome, Outcome::GuestHung | Outcome::GuestDied) {
+            println!("{}", tail(&share.log("console")));
+        }
+    }
+
+    pub(super) fn all_passed(&self) -> bool {
+        self.failed == 0
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} passed, {} failed", self.passed, self.failed)
+    }
+}
+
+/// The end of a log, indented under its path.
+pub(super) fn tail(log: &Path) -> String {
+    let bytes = fs::read(log).unwrap_or_else(|error| format!("cannot read: {error}").into_bytes());
+    let text = String::from_utf8_lossy(&bytes);
+    let skipped = text.lines().count().saturating_sub(TAIL_LINES);
+    let lines: String = text.lines().skip(skipped).map(|line| format!("    {line}\n")).collect();
+    format!("  {}, from line {}:\n{lines}", log.display(), skipped + 1)
+}

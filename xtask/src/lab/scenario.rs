@@ -1,0 +1,159 @@
+//! Scenario scripts, and the `# key: value` header in which each says what it needs.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+/// How much longer than its quick form a full scenario may take.
+const FULL_DEADLINE_FACTOR: u32 = 10;
+
+/// Which of a scenario's two sets of counts to use.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Scale {
+    Quick,
+    Full,
+}
+
+/// What a scenario adds to the standard guest.
+#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Machine {
+    pub(super) qemu_args: Vec<String>,
+    pub(super) images: Vec<Image>,
+}
+
+/// A blank file in QEMU's working directory, to back an emulated drive.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Image {
+    pub(super) name: String,
+    pub(super) size_mib: u32,
+}
+
+#[derive(Debug)]
+pub(super) struct Scenario {
+    pub(super) name: String,
+    pub(super) about: String,
+    pub(super) packages: Vec<String>,
+    pub(super) machine: Machine,
+    quick_deadline: Duration,
+}
+
+impl Scenario {
+    pub(super) fn deadline(&self, scale: Scale) -> Duration {
+        match scale {
+            Scale::Quick => self.quick_deadline,
+            Scale::Full => self.quick_deadline * FULL_DEADLINE_FACTOR,
+        }
+    }
+
+    /// The header is the comment lines that open the script.
+    fn parse(name: &str, script: &str) -> Result<Self> {
+        let (mut about, mut seconds) = (None, None);
+        let mut packages = Vec::new();
+        let mut machine = Machine::default();
+        for line in script.lines().map_while(|line| line.strip_prefix("# ")) {
+            let (key, value) =
+                line.split_once(": ").with_context(|| format!("`{line}` is not `key: value`"))?;
+            let words = value.split_whitespace().map(str::to_owned);
+            match key {
+                "about" => about = Some(value.to_owned()),
+                "deadline" => seconds = Some(value.parse().context("`deadline` takes seconds")?),
+                "packages" => packages.extend(words),
+                "qemu" => machine.qemu_args.extend(words),
+                "image" => {
+                    let usage = "`image` takes a file name and a size in MiB";
+                    let (name, size) = value.split_once(' ').context(usage)?;
+                    let size_mib = size.parse().context(usage)?;
+                    machine.images.push(Image { name: name.to_owned(), size_mib });
+                }
+                _ => bail!("unknown key `{key}`; use about, deadline, packages, qemu or image"),
+            }
+        }
+        Ok(Self {
+            name: name.to_owned(),
+            about: about.context("the header lacks `# about: TEXT`")?,
+            packages,
+            machine,
+            quick_deadline: Duration::from_secs(
+                seconds.context("the header lacks `# deadline: SECONDS`")?,
+            ),
+        })
+    }
+}
+
+/// Reads every scenario under `scripts`, in order of name.
+pub(super) fn load(scripts: &Path) -> Result<Vec<Scenario>> {
+    let dir = scripts.join("scenarios");
+    let mut scenarios = Vec::new();
+    for entry in fs::read_dir(&dir).with_context(|| format!("cannot read {}", dir.display()))? {
+        let path = entry?.path();
+        if let Some(name) = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".sh")) {
+            let scenario = Scenario::parse(name, &fs::read_to_string(&path)?);
+            scenarios.push(scenario.with_context(|| path.display().to_string())?);
+        }
+    }
+    scenarios.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(scenarios)
+}
+
+/// Keeps the named scenarios, or all of them when there are no names.
+pub(super) fn select(mut scenarios: Vec<Scenario>, names: &[String]) -> Result<Vec<Scenario>> {
+    for name in names {
+        ensure!(
+            scenarios.iter().any(|scenario| scenario.name == *name),
+            "no scenario is named `{name}`; `cargo xtask lab --list` shows them"
+        );
+    }
+    scenarios.retain(|scenario| names.is_empty() || names.contains(&scenario.name));
+    Ok(scenarios)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn committed() -> Vec<Scenario> {
+        load(&Path::new(env!("CARGO_MANIFEST_DIR")).join("lab")).unwrap()
+    }
+
+    #[test]
+    fn a_header_adds_devices_and_ends_at_the_first_other_line() {
+        let script = "# about: A drive\n# deadline: 7\n# image: ssd.img 64\n\
+                      # qemu: -device a\n# qemu: -device b\n# packages: x y\n\n# qemu: ignored\n";
+        let scenario = Scenario::parse("drive", script).unwrap();
+        assert_eq!(scenario.machine.qemu_args, ["-device", "a", "-device", "b"]);
+        assert_eq!(scenario.machine.images, [Image { name: "ssd.img".into(), size_mib: 64 }]);
+        assert_eq!(scenario.packages, ["x", "y"]);
+        assert_eq!(scenario.deadline(Scale::Quick), Duration::from_secs(7));
+    }
+
+    #[test]
+    fn a_wrong_header_is_refused_with_its_cause() {
+        for (script, cause) in [
+            ("# about: x\n", "deadline"),
+            ("# deadline: 1\n", "about"),
+            ("# about: x\n# deadline: soon\n", "seconds"),
+            ("# about: x\n# deadline: 1\n# qemo: -S\n", "qemo"),
+            ("# about: x\n# deadline: 1\n# image: a.img\n", "MiB"),
+        ] {
+            let error = Scenario::parse("x", script).unwrap_err().to_string();
+            assert!(error.contains(cause), "{script:?} gave {error:?}");
+        }
+    }
+
+    #[test]
+    fn names_select_scenarios_and_no_names_select_all() {
+        let names = |wanted: &[String]| -> Vec<_> {
+            select(committed(), wanted).unwrap().into_iter().map(|s| s.name).collect()
+        };
+        assert_eq!(names(&["identify".into(), "discovery".into()]), ["discovery", "identify"]);
+        assert_eq!(names(&[]).len(), committed().len());
+    }
+
+    #[test]
+    fn an_unknown_name_is_an_error_and_not_an_empty_run() {
+        let error = select(committed(), &["discovry".into()]).unwrap_err();
+        assert!(error.to_string().contains("`discovry`"));
+    }
+}

@@ -1,0 +1,62 @@
+//! One run's directory: QEMU's working directory, which the guest mounts writable at `/run/lab`.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::scenario::{Scale, Scenario};
+use crate::process::Checked;
+
+pub(super) struct Share {
+    dir: PathBuf,
+}
+
+impl Share {
+    /// Copies in the scripts and programs, so that an edit or a rebuild cannot disturb the run.
+    pub(super) fn create(dir: PathBuf, scripts: &Path, programs: &[PathBuf]) -> Result<Self> {
+        if dir.exists() {
+            fs::remove_dir_all(&dir)?;
+        }
+        fs::create_dir_all(dir.join("bin"))?;
+        Command::new("cp").arg("-r").arg(scripts).arg(dir.join("scripts")).run()?;
+        Command::new("cp").args(programs).arg(dir.join("bin")).run()?;
+        Ok(Self { dir })
+    }
+
+    pub(super) fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub(super) fn initramfs(&self) -> PathBuf {
+        self.dir.join("initramfs")
+    }
+
+    /// The log of a scenario, or of the guest's `console`.
+    pub(super) fn log(&self, name: &str) -> PathBuf {
+        self.dir.join(format!("{name}.log"))
+    }
+
+    /// Tells the next guest what to run: one `NAME SCALE DEADLINE` a line.
+    pub(super) fn write_plan(&self, scenarios: &[Scenario], scale: Scale) -> Result<()> {
+        let size = match scale {
+            Scale::Quick => "quick",
+            Scale::Full => "full",
+        };
+        let line = |s: &Scenario| format!("{} {size} {}\n", s.name, s.deadline(scale).as_secs());
+        Ok(fs::write(self.dir.join("plan"), scenarios.iter().map(line).collect::<String>())?)
+    }
+
+    /// Makes a sparse file, replacing any that an earlier guest wrote.
+    pub(super) fn blank_image(&self, name: &str, size_mib: u32) -> Result<()> {
+        let path = self.dir.join(name);
+        File::create(&path)
+            .and_then(|file| file.set_len(u64::from(size_mib) << 20))
+            .with_context(|| format!("cannot make {}", path.display()))
+    }
+
+    pub(super) fn remove(&self) -> Result<()> {
+        Ok(fs::remove_dir_all(&self.dir)?)
+    }
+}
