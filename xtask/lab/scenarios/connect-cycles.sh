@@ -1,4 +1,4 @@
-# about: Connecting and disconnecting, also in mid-scan, keeps the data and leaks no socket
+# about: Many connects and disconnects keep the data and leak no socket
 # deadline: 180
 
 cycles=$(scaled 10 250)

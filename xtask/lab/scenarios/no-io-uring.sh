@@ -6,19 +6,18 @@ forbid_io_uring 2
 defer forbid_io_uring 0
 
 # Two reactors and two disks: none of them may repeat the notice.
-start_tgt --cpumask 0x3 --disk "file:a.img?size=16M&uuid=$(uuid 1)" \
-    --disk "file:b.img?size=16M&uuid=$(uuid 2)"
+start_tgt --cpumask 0x3 --disk "file:1.img?size=16M&uuid=$(uuid 1)" \
+    --disk "file:2.img?size=16M&uuid=$(uuid 2)"
 connect
 
-nsid=0
-for image in a.img b.img; do
-    step "$image"
-    wait_namespace "$(uuid $((++nsid)))"
+for nsid in 1 2; do
+    step "namespace $nsid"
+    wait_namespace "$(uuid "$nsid")"
     random_file data 4M
     write_at "$dev" 512 data
     nvme flush "$dev"
     expect_data "$dev" 512 data
-    expect_data "$image" 512 data
+    expect_data "$nsid.img" 512 data
 done
 
 disconnect
