@@ -9,10 +9,10 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::kernel::Kernel;
-use super::report::{Outcome, tail};
+use super::report::Outcome;
 use super::scenario::Machine;
 use super::share::Share;
 
@@ -45,13 +45,14 @@ pub(super) struct Guest {
 }
 
 impl Guest {
-    pub(super) fn boot(kernel: &Kernel, share: &Share, machine: &Machine) -> Result<Self> {
+    /// Gives `None` if QEMU exits or the guest never reports; the console's log then says why.
+    pub(super) fn boot(kernel: &Kernel, share: &Share, machine: &Machine) -> Result<Option<Self>> {
         share.blank_image("scratch.img", SCRATCH_MIB)?;
         for image in &machine.images {
             share.blank_image(&image.name, image.size_mib)?;
         }
-        let console = share.log("console");
-        File::create(&console)?;
+        // QEMU leaves an earlier guest's log in place if it rejects its arguments.
+        File::create(share.log("console"))?;
 
         // Each wrapper replaces itself with the next program. QEMU thus dies with this process,
         // and no network device that a scenario adds can reach this machine's network.
@@ -75,12 +76,8 @@ impl Guest {
         thread::spawn(move || port.lines().map_while(Result::ok).try_for_each(|l| sender.send(l)));
 
         let guest = Self { qemu, events };
-        ensure!(
-            guest.events.recv_timeout(BOOT_DEADLINE).is_ok_and(|event| event == "ready"),
-            "the guest did not boot\n{}",
-            tail(&console)
-        );
-        Ok(guest)
+        let ready = guest.events.recv_timeout(BOOT_DEADLINE).is_ok_and(|event| event == "ready");
+        Ok(ready.then_some(guest))
     }
 
     /// Waits for the plan's next scenario to end.

@@ -12,7 +12,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command, ExitCode};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
@@ -113,7 +113,12 @@ fn run_scenarios(
     for mut pending in scenarios.chunk_by(|a, b| a.machine == b.machine) {
         while let Some(first) = pending.first() {
             share.write_plan(pending, scale)?;
-            let guest = Guest::boot(kernel, share, &first.machine)?;
+            let Some(guest) = Guest::boot(kernel, share, &first.machine)? else {
+                for scenario in pending {
+                    report.record(&scenario.name, Outcome::NoBoot, Duration::ZERO, share);
+                }
+                break;
+            };
             while let Some(scenario) = pending.split_off_first() {
                 let start = Instant::now();
                 let outcome = guest.next_outcome(scenario.deadline(scale));

@@ -16,6 +16,7 @@ pub(super) enum Outcome {
     TimedOut,
     GuestHung,
     GuestDied,
+    NoBoot,
 }
 
 #[derive(Debug, Default)]
@@ -32,6 +33,7 @@ impl Report {
             Outcome::TimedOut => "FAILED: missed its deadline",
             Outcome::GuestHung => "FAILED: the guest stopped answering",
             Outcome::GuestDied => "FAILED: the guest died",
+            Outcome::NoBoot => "FAILED: the guest did not boot",
         };
         println!("{name:<18} {:>4} s  {verdict}", took.as_secs());
         if outcome == Outcome::Passed {
@@ -39,9 +41,11 @@ impl Report {
             return;
         }
         self.failed += 1;
-        println!("{}", tail(&share.log(name)));
+        if outcome != Outcome::NoBoot {
+            println!("{}", tail(&share.log(name)));
+        }
         // Otherwise the scenario has put the kernel's messages in its own log.
-        if matches!(outcome, Outcome::GuestHung | Outcome::GuestDied) {
+        if matches!(outcome, Outcome::GuestHung | Outcome::GuestDied | Outcome::NoBoot) {
             println!("{}", tail(&share.log("console")));
         }
     }
@@ -58,7 +62,7 @@ impl fmt::Display for Report {
 }
 
 /// The end of a log, indented under its path.
-pub(super) fn tail(log: &Path) -> String {
+fn tail(log: &Path) -> String {
     let bytes = fs::read(log).unwrap_or_else(|error| format!("cannot read: {error}").into_bytes());
     let text = String::from_utf8_lossy(&bytes);
     let skipped = text.lines().count().saturating_sub(TAIL_LINES);
