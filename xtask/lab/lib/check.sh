@@ -65,7 +65,9 @@ check_kernel_log() {
     log=$(dmesg --read-clear --notime --level emerg,alert,crit,err,warn)
     while read -r line; do
         [[ $line =~ $trouble ]] || continue
-        [[ $# == 1 && $line =~ $1 ]] || fail "the kernel reported: $line"$'\n'"$log"
+        [[ $# == 1 && $line =~ $1 ]] && continue
+        echo "$log"
+        fail "the kernel reported: $line"
     done <<<"$log"
 }
 
