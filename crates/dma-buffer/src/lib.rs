@@ -1,1 +1,40 @@
 //! Pooled I/O memory under one budget.
+//!
+//! A [`Pool`] hands out page-aligned [`Buf`]s, which suit direct I/O and DMA. It maps memory a
+//! region at a time, on hugepages when the system has some, and never passes its budget: when that
+//! is spent, callers wait and are served in order.
+//!
+//! ```
+//! use dma_buffer::Pool;
+//!
+//! let pool = Pool::new(1 << 20);
+//! let mut buf = pool.try_alloc(4096)?;
+//! buf.fill(7);
+//! assert_eq!(pool.usage().in_use, 4096);
+//! drop(buf);
+//! assert_eq!(pool.usage().in_use, 0);
+//! # Ok::<(), dma_buffer::AllocError>(())
+//! ```
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("Millrace runs only on Linux");
+
+mod buddy;
+mod budget;
+mod buf;
+mod cache;
+mod mapping;
+mod pool;
+mod wait;
+
+pub use buf::Buf;
+pub use pool::{AllocError, Pool, Usage};
+pub use wait::Alloc;
+
+/// For Millrace's own crates. Nothing here is covered by the compatibility promise.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::cache::LocalCache;
+    pub use crate::mapping::Mapping;
+    pub use crate::pool::{region, region_count};
+}

@@ -1,0 +1,68 @@
+//! Anonymous memory from the kernel.
+
+use std::io;
+use std::ptr::{self, NonNull};
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+const HUGEPAGE: usize = 2 << 20;
+
+/// Zeroed, page-aligned memory that is unmapped on drop.
+#[derive(Debug)]
+pub struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+    /// What the kernel returned, which is wider where `start` had to be aligned.
+    whole: (*mut std::ffi::c_void, usize),
+}
+
+// SAFETY: a mapping belongs to no thread, and this type never reads or writes it.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Reserved hugepages if the system has enough of them, and otherwise as [`Self::lazy`].
+    pub(crate) fn preferring_hugepages(len: usize) -> io::Result<Self> {
+        if len.is_multiple_of(HUGEPAGE)
+            && let Ok(mapping) = Self::map(len, 1, MapFlags::HUGETLB | MapFlags::HUGE_2MB)
+        {
+            return Ok(mapping);
+        }
+        Self::lazy(len)
+    }
+
+    /// Memory that is backed when first written, by transparent hugepages where they are allowed.
+    pub fn lazy(len: usize) -> io::Result<Self> {
+        let align = if len >= HUGEPAGE { HUGEPAGE } else { 1 };
+        let mapping = Self::map(len, align, MapFlags::NORESERVE)?;
+        // SAFETY: the range is this mapping's, and the advice changes no contents. It is only a
+        // hint, which a kernel without transparent hugepages refuses.
+        let _ = unsafe { mm::madvise(mapping.start.as_ptr().cast(), len, Advice::LinuxHugepage) };
+        Ok(mapping)
+    }
+
+    fn map(len: usize, align: usize, flags: MapFlags) -> io::Result<Self> {
+        let padded = len.checked_add(align - 1).ok_or(io::ErrorKind::OutOfMemory)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        let whole = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), padded, access, MapFlags::PRIVATE | flags)
+        }?;
+        let start = whole.cast::<u8>().map_addr(|addr| addr.next_multiple_of(align));
+        let start = NonNull::new(start).expect("mmap never picks address zero");
+        Ok(Self { start, len, whole: (whole, padded) })
+    }
+
+    /// The memory, valid until `self` is dropped.
+    pub fn bytes(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.start, self.len)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is exactly what `map` mapped, and `bytes` promised no longer life.
+        let _ = unsafe { mm::munmap(self.whole.0, self.whole.1) };
+    }
+}
