@@ -1,0 +1,197 @@
+//! A channel's life, and its part in locks, resizing and removal.
+//!
+//! Each channel has a task that copies the disk's shared state whenever that changes, so that the
+//! I/O path reads only what is local.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use reactor_runtime::Task;
+
+use super::path::{Lane, span};
+use crate::disk::{Counters, Disk, Shared, Span};
+use crate::error::{DiskError, IoError};
+use crate::io::{Home, Io};
+
+/// A reactor's open channels, by disk.
+#[derive(Default)]
+struct Lanes(RefCell<HashMap<*const Shared, Weak<Lane>>>);
+
+#[derive(Default)]
+pub(super) struct Orders {
+    /// This channel's place in the disk's table, until it leaves.
+    key: Cell<Option<usize>>,
+    removed: Cell<bool>,
+    locks: RefCell<Vec<(u64, Span)>>,
+    /// Requests that wait for a lock to go, oldest first.
+    held: RefCell<Vec<Io>>,
+    waker: OnceCell<Waker>,
+    task: OnceCell<Task<()>>,
+    lanes: Weak<Lanes>,
+}
+
+impl Orders {
+    /// Has the task look again, since a request that it may have waited for is done.
+    #[cold]
+    pub(super) fn reconsider(&self) {
+        if let Some(waker) = self.waker.get() {
+            waker.wake_by_ref();
+        }
+    }
+
+    pub(super) fn is_removed(&self) -> bool {
+        self.removed.get()
+    }
+}
+
+impl Lane {
+    pub(super) fn open(disk: &Disk) -> Result<Rc<Self>, DiskError> {
+        let bdev = disk.bdev()?;
+        let lanes = reactor_runtime::internal::local(Rc::<Lanes>::default);
+        if let Some(lane) = lanes.0.borrow().get(&Arc::as_ptr(&disk.0)).and_then(Weak::upgrade) {
+            return Ok(lane);
+        }
+        let (info, counters) = (disk.info(), Arc::<Counters>::default());
+        let lane = Rc::new(Self {
+            disk: disk.clone(),
+            blocks: Cell::new(info.blocks),
+            block_shift: info.block_size.ilog2(),
+            info,
+            restricted: Cell::new(false),
+            orders: Orders { lanes: Rc::downgrade(&lanes), ..Orders::default() },
+            in_flight: RefCell::default(),
+            driver: RefCell::new(None),
+            counters: counters.clone(),
+            home: Home::current(),
+            reserve: OnceCell::new(),
+        });
+        // Join first, so that a removal cannot close the disk while the driver's channel opens.
+        let mut control = disk.0.control();
+        let key = (!control.is_removed()).then(|| control.channels.insert(counters));
+        drop(control);
+        lane.orders.key.set(Some(key.ok_or_else(|| disk.removed())?));
+        lane.driver.replace(Some(bdev.open_channel().map_err(|cause| disk.driver_error(cause))?));
+        lane.obey();
+        let follower = Follower(Rc::downgrade(&lane));
+        lane.orders.task.get_or_init(|| reactor_runtime::spawn(follower.run()));
+        lanes.0.borrow_mut().insert(Arc::as_ptr(&disk.0), Rc::downgrade(&lane));
+        Ok(lane)
+    }
+
+    #[cold]
+    pub(super) fn submit_restricted(self: &Rc<Self>, io: Io) {
+        let locked = self.orders.locks.borrow().iter().any(|(_, lock)| lock.overlaps(span(&io)));
+        if locked && !self.orders.is_removed() {
+            self.orders.held.borrow_mut().push(io);
+        } else {
+            self.submit_past_locks(io);
+        }
+    }
+
+    pub(super) fn submit_past_locks(self: &Rc<Self>, io: Io) {
+        if self.orders.is_removed() { self.refuse(io, IoError::Removed) } else { self.start(io) }
+    }
+
+    fn obey(self: &Rc<Self>) {
+        let (orders, shared) = (&self.orders, &self.disk.0);
+        let Some(key) = orders.key.get() else { return };
+        let control = shared.control();
+        let (posted, removed): (Vec<_>, _) =
+            (control.locks.posted().collect(), control.is_removed());
+        self.blocks.set(control.info.blocks);
+        drop(control);
+        if removed {
+            self.stop();
+            return self.leave_if_idle();
+        }
+
+        // What a lock held back goes before the next lock takes effect, or it could wait for ever.
+        let before = orders.locks.borrow().len();
+        orders.locks.borrow_mut().retain(|lock| posted.contains(lock));
+        if orders.locks.borrow().len() < before {
+            orders.held.take().into_iter().for_each(|io| self.submit_restricted(io));
+        }
+        self.restricted.set(!posted.is_empty());
+        orders.locks.replace(posted);
+
+        let (locks, in_flight) = (orders.locks.borrow(), self.in_flight.borrow());
+        let is_clear = |id, lock: Span| {
+            locks.contains(&(id, lock)) && !in_flight.iter().any(|(_, &io)| lock.overlaps(io))
+        };
+        let answered = shared.control().locks.answer(key, is_clear);
+        if answered {
+            shared.progress.notify(usize::MAX);
+        }
+    }
+
+    fn stop(&self) {
+        self.restricted.set(true);
+        if !self.orders.removed.replace(true) {
+            self.orders.held.take().into_iter().for_each(|io| self.refuse(io, IoError::Removed));
+            if let Some(driver) = &*self.driver.borrow() {
+                driver.shut_down();
+            }
+        }
+    }
+
+    fn leave_if_idle(&self) {
+        if self.in_flight.borrow().is_empty() {
+            self.leave();
+        }
+    }
+
+    fn leave(&self) {
+        drop(self.driver.take());
+        let Some(key) = self.orders.key.take() else { return };
+        let mut control = self.disk.0.control();
+        control.past = control.channels.remove(key).added_to(control.past);
+        control.locks.answer(key, |_, _| true);
+        drop(control);
+        self.disk.0.progress.notify(usize::MAX);
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        if let Some(lanes) = self.orders.lanes.upgrade() {
+            lanes.0.borrow_mut().remove(&Arc::as_ptr(&self.disk.0));
+        }
+        self.leave();
+    }
+}
+
+struct Follower(Weak<Lane>);
+
+impl Follower {
+    async fn run(self) {
+        let mut listener = None;
+        poll_fn(|cx| {
+            let Some(lane) = self.0.upgrade() else { return Poll::Ready(()) };
+            lane.orders.waker.get_or_init(|| cx.waker().clone());
+            let listen = || lane.disk.0.orders.listen();
+            while Pin::new(listener.get_or_insert_with(listen)).poll(cx).is_ready() {
+                listener = None;
+            }
+            lane.obey();
+            Poll::Pending
+        })
+        .await;
+    }
+}
+
+impl Drop for Follower {
+    /// If the channel is still there, its reactor is going, and the disk must not wait for it.
+    fn drop(&mut self) {
+        if let Some(lane) = self.0.upgrade() {
+            lane.stop();
+            // Requests that the driver holds refer to this channel, which holds the driver.
+            drop(lane.driver.take());
+            lane.leave_if_idle();
+        }
+    }
+}

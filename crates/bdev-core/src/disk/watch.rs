@@ -1,0 +1,71 @@
+//! Announcing that a disk has changed size or gone, and hearing of it.
+
+use std::sync::{Arc, Weak};
+
+use super::{Control, Disk, Shared};
+
+/// How a [`Bdev`](crate::Bdev) tells the core what has happened to it. It works from any thread.
+#[derive(Clone, Debug)]
+pub struct Notifier(Weak<Shared>);
+
+impl Notifier {
+    pub(super) fn new(disk: &Disk) -> Self {
+        Self(Arc::downgrade(&disk.0))
+    }
+
+    /// The disk now has this many blocks.
+    pub fn resized(&self, blocks: u64) {
+        let Some(shared) = self.0.upgrade() else { return };
+        let mut control = shared.control();
+        control.info.blocks = blocks.min(i64::MAX as u64 / u64::from(control.info.block_size));
+        drop(control);
+        shared.orders.notify(usize::MAX);
+        shared.changes.notify(usize::MAX);
+    }
+
+    /// The disk has gone for good. Requests fail from now on, and its channels are shut down.
+    pub fn lost(&self) {
+        if let Some(shared) = self.0.upgrade() {
+            shared.begin_removal();
+        }
+    }
+}
+
+/// A change to a disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DiskEvent {
+    /// It has this many blocks now.
+    Resized(u64),
+    /// It has been removed or lost.
+    Removed,
+}
+
+/// The changes to a disk since [`Disk::watch`].
+#[derive(Debug)]
+pub struct Watch {
+    disk: Disk,
+    blocks: u64,
+}
+
+impl Disk {
+    /// Starts to listen for changes.
+    pub fn watch(&self) -> Watch {
+        Watch { disk: self.clone(), blocks: self.info().blocks }
+    }
+}
+
+impl Watch {
+    /// The next change. Resizes may be merged, and removal is repeated for ever. Dropping the future
+    /// loses nothing.
+    pub async fn next(&mut self) -> DiskEvent {
+        let (shared, seen) = (&self.disk.0, &mut self.blocks);
+        let change = |control: &mut Control| match control.info.blocks {
+            _ if control.is_removed() => Some(DiskEvent::Removed),
+            blocks => {
+                (std::mem::replace(seen, blocks) != blocks).then_some(DiskEvent::Resized(blocks))
+            }
+        };
+        shared.until(&shared.changes, change).await
+    }
+}
