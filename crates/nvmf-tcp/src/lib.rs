@@ -1,0 +1,5 @@
+//! NVMe over TCP.
+
+#![forbid(unsafe_code)]
+
+mod wire;

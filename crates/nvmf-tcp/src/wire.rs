@@ -1,0 +1,66 @@
+//! What both ends of a connection share: cutting a byte stream into PDUs, and making one of them.
+
+mod parser;
+mod receiver;
+mod sender;
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::task::{Context, Poll};
+
+use nvme_spec::tcp::FatalError;
+use reactor_runtime::net::TcpStream;
+
+pub(crate) use self::parser::Sink;
+pub(crate) use self::receiver::{Ended, Receiver};
+pub(crate) use self::sender::{Sender, Store};
+
+/// The stream beneath a connection, which tests replace.
+pub(crate) trait Socket {
+    fn poll_read(
+        &self,
+        cx: &mut Context<'_>,
+        bufs: &mut [IoSliceMut<'_>],
+    ) -> Poll<io::Result<usize>>;
+    fn poll_write(&self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>>;
+}
+
+impl Socket for TcpStream {
+    fn poll_read(
+        &self,
+        cx: &mut Context<'_>,
+        bufs: &mut [IoSliceMut<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_read(cx, bufs)
+    }
+
+    fn poll_write(&self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        self.poll_write(cx, bufs)
+    }
+}
+
+/// A breach of the protocol by the peer, as a termination request reports it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{error}: {what}")]
+pub(crate) struct Fault {
+    pub(crate) error: FatalError,
+    /// For a field, its offset in the header; for a digest, the value received.
+    pub(crate) information: u32,
+    pub(crate) what: &'static str,
+}
+
+impl Fault {
+    pub(crate) fn new(error: FatalError, what: &'static str) -> Self {
+        Self { error, information: 0, what }
+    }
+
+    /// The header field at `offset` is wrong.
+    pub(crate) fn field(offset: usize, what: &'static str) -> Self {
+        Self { error: FatalError::INVALID_HEADER_FIELD, information: offset as u32, what }
+    }
+}
+
+/// Extends `digest`, the CRC32C of what came before (zero for nothing), over `bytes`.
+#[inline]
+fn crc32c(digest: u32, bytes: &[u8]) -> u32 {
+    crc32c::crc32c_append(digest, bytes)
+}
