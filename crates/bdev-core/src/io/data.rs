@@ -153,6 +153,12 @@ impl Io {
         &self.0.segments.list
     }
 
+    /// As [`iovecs`](Self::iovecs), less the first `offset` bytes.
+    pub(crate) fn iovecs_from(&self, offset: usize) -> Vec<libc::iovec> {
+        let pieces = self.0.segments.within(offset..self.data_len());
+        pieces.map(|(start, iov_len)| libc::iovec { iov_base: start.cast(), iov_len }).collect()
+    }
+
     /// Whether every segment's address and length is a multiple of `alignment`, a power of two.
     #[inline]
     pub(crate) fn is_aligned(&self, alignment: usize) -> bool {

@@ -1,0 +1,133 @@
+//! One reactor's requests to a file or device.
+
+use std::cell::RefCell;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::ptr::NonNull;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use reactor_runtime::Backend;
+use reactor_runtime::internal::{Completion, Engine, FileOp, submit};
+use slab::Slab;
+
+use super::{Backing, FileEngine};
+use crate::bdev::Channel;
+use crate::error::IoError;
+use crate::io::{Io, Op};
+
+pub(super) struct FileChannel(Rc<Queue>);
+
+/// The reactor holds this, and so the file and the buffers, while the kernel has any request.
+struct Queue {
+    backing: Arc<Backing>,
+    engine: Engine,
+    block_shift: u32,
+    in_flight: RefCell<Slab<Transfer>>,
+}
+
+struct Transfer {
+    io: Io,
+    /// The bytes that earlier attempts moved.
+    done: usize,
+    /// The segments that those left, if there were any.
+    rest: Vec<libc::iovec>,
+}
+
+impl FileChannel {
+    pub(super) fn open(backing: Arc<Backing>, engine: Option<FileEngine>) -> io::Result<Self> {
+        let direct = backing.geometry.is_direct();
+        let engine = match engine {
+            None => Engine::best(direct),
+            Some(FileEngine::Aio) if direct => Engine::Aio,
+            Some(FileEngine::Aio) => Engine::Threads,
+            Some(FileEngine::Uring) if reactor_runtime::backend() == Backend::Uring => {
+                Engine::Uring
+            }
+            Some(FileEngine::Uring) => {
+                let reason = "`engine=uring` needs io_uring, which this reactor does not have; \
+                              give `engine=aio`, or leave the option out";
+                return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
+            }
+        };
+        let block_shift = backing.geometry.info.block_size.ilog2();
+        Ok(Self(Rc::new(Queue { backing, engine, block_shift, in_flight: RefCell::default() })))
+    }
+
+    fn on_helper(
+        &self,
+        io: Io,
+        call: impl FnOnce(&Backing) -> Result<(), IoError> + Send + 'static,
+    ) {
+        let backing = self.0.backing.clone();
+        let result = reactor_runtime::spawn_blocking(move || call(&backing));
+        let finish = async { io.complete(result.await.unwrap_or(Err(IoError::Aborted))) };
+        reactor_runtime::spawn(finish).detach();
+    }
+}
+
+impl Channel for FileChannel {
+    fn submit(&self, io: Io) {
+        let queue = &self.0;
+        let bytes = |io: &Io| (io.lba() << queue.block_shift, io.blocks() << queue.block_shift);
+        match io.op() {
+            Op::Flush if !queue.backing.geometry.is_direct() => self.on_helper(io, |backing| {
+                backing.flushes.in_turn(|| backing.file.sync_data(), &backing.path)
+            }),
+            Op::Read | Op::Write | Op::Flush => {
+                queue.start(Transfer { io, done: 0, rest: Vec::new() });
+            }
+            Op::Unmap => {
+                let (offset, len) = bytes(&io);
+                self.on_helper(io, move |backing| Ok(backing.unmap(offset, len)?));
+            }
+            Op::WriteZeroes => {
+                let ((offset, len), unmap) = (bytes(&io), io.may_unmap());
+                self.on_helper(io, move |backing| Ok(backing.write_zeroes(offset, len, unmap)?));
+            }
+            Op::Compare => io.complete(Err(IoError::Unsupported)),
+        }
+    }
+}
+
+impl Queue {
+    #[inline]
+    fn start(self: &Rc<Self>, transfer: Transfer) {
+        let Transfer { io, done, rest } = &transfer;
+        let segments = NonNull::from(if *done == 0 { io.iovecs() } else { rest });
+        let offset = || (io.lba() << self.block_shift) + *done as u64;
+        let op = match io.op() {
+            Op::Read => FileOp::Read { offset: offset(), segments },
+            Op::Write => FileOp::Write { offset: offset(), segments, durable: io.fua() },
+            _ => FileOp::Sync,
+        };
+        let key = self.in_flight.borrow_mut().insert(transfer);
+        // SAFETY: the queue owns the file, and until `complete` it owns the transfer, whose lists
+        // are on the heap and whose memory nobody else can reach.
+        unsafe { submit(self.engine, self.backing.file.as_raw_fd(), op, self.clone(), key) };
+    }
+
+    /// Asks for what a short transfer left, which either comes or fails with the cause.
+    #[cold]
+    fn resume(self: &Rc<Self>, io: Io, done: usize) {
+        let rest = io.iovecs_from(done);
+        self.start(Transfer { io, done, rest });
+    }
+}
+
+impl Completion for Queue {
+    fn complete(self: Rc<Self>, key: usize, result: io::Result<usize>) {
+        let Transfer { io, done, .. } = self.in_flight.borrow_mut().remove(key);
+        match result {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => self.resume(io, done),
+            _ if io.op() == Op::Flush => {
+                io.complete(self.backing.flushes.settle(result.map(drop), &self.backing.path));
+            }
+            Ok(count) if done + count >= io.data_len() => io.complete(Ok(())),
+            // Somebody has cut the file or device short.
+            Ok(0) => io.complete(Err(IoError::Os(libc::EIO))),
+            Ok(count) => self.resume(io, done + count),
+            Err(error) => io.complete(Err(error.into())),
+        }
+    }
+}
