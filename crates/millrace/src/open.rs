@@ -1,0 +1,88 @@
+//! From a spelling to a disk.
+
+use std::io;
+use std::path::Path;
+
+use bdev_core::{Bdev, Disk, DiskError, DiskOptions, FileDisk, FileOptions, MallocDisk, NullDisk};
+
+use crate::error::OpenError;
+use crate::spec::{DiskSpec, Options, Source};
+
+/// How a remote disk is connected. Other disks ignore it, and `None` is the driver's default.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostTuning {
+    /// The I/O connections that each reactor opens.
+    pub connections: Option<u16>,
+    /// The commands that each of them may have outstanding.
+    pub queue_depth: Option<u16>,
+}
+
+/// Opens the disk that `spec` names, under that name.
+///
+/// Await it on a reactor. Whatever can block, such as opening a file or resolving a host name, runs
+/// on a helper thread. A remote disk keeps its admin queue on that reactor, which must outlive it.
+pub async fn open(spec: &DiskSpec) -> Result<Disk, OpenError> {
+    open_tuned(spec, HostTuning::default()).await
+}
+
+/// As [`open`], with `tuning` applied.
+pub async fn open_tuned(spec: &DiskSpec, tuning: HostTuning) -> Result<Disk, OpenError> {
+    open_source(spec, tuning).await.map_err(|cause| OpenError::new(spec, cause))
+}
+
+async fn open_source(spec: &DiskSpec, tuning: HostTuning) -> io::Result<Disk> {
+    let block_size = spec.block_size();
+    let blocks = |size: u64| size / u64::from(block_size);
+    match &spec.source {
+        Source::Malloc(size) => name(spec, MallocDisk::new(block_size, blocks(*size))?),
+        Source::Null(size) => name(spec, NullDisk::new(block_size, blocks(*size))),
+        Source::File(path) => name(spec, open_file(path, &spec.options).await?),
+        Source::Tcp { endpoint, nqn } => tcp::open(spec, endpoint, nqn.as_deref(), tuning).await,
+    }
+}
+
+mod tcp {
+    use super::{Disk, DiskSpec, HostTuning, io};
+    use crate::spec::Endpoint;
+
+    pub(super) async fn open(
+        _: &DiskSpec,
+        _: &Endpoint,
+        _: Option<&str>,
+        _: HostTuning,
+    ) -> io::Result<Disk> {
+        let reason = "the TCP driver is not in this build";
+        Err(io::Error::new(io::ErrorKind::Unsupported, reason))
+    }
+}
+
+async fn open_file(path: &Path, options: &Options) -> io::Result<FileDisk> {
+    let mut file = FileOptions::new().read_only(options.read_only).shared(options.shared);
+    if let Some(block_size) = options.block_size {
+        file = file.block_size(block_size);
+    }
+    if let Some(size) = options.size {
+        file = file.size(size);
+    }
+    if let Some(engine) = options.engine {
+        file = file.engine(engine);
+    }
+    let path = path.to_owned();
+    reactor_runtime::spawn_blocking(move || FileDisk::open(path, &file)).await?
+}
+
+/// Applies the options that every kind of disk has.
+fn name(spec: &DiskSpec, bdev: impl Bdev) -> io::Result<Disk> {
+    let mut options = DiskOptions::new().read_only(spec.options.read_only);
+    if let Some(uuid) = spec.options.uuid {
+        options = options.uuid(uuid);
+    }
+    if let Some(nguid) = spec.options.nguid {
+        options = options.nguid(nguid);
+    }
+    Disk::with_options(spec.to_string(), bdev, &options).map_err(|error| match error {
+        // The caller names the disk.
+        DiskError::Invalid { reason, .. } => io::Error::new(io::ErrorKind::InvalidInput, reason),
+        other => io::Error::other(other),
+    })
+}

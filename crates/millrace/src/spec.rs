@@ -1,0 +1,226 @@
+//! The one grammar for disks, listeners and sizes.
+
+mod endpoint;
+mod options;
+mod size;
+mod transport_id;
+
+use std::fmt;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use nvme_spec::Nqn;
+
+pub(crate) use self::endpoint::Endpoint;
+pub use self::endpoint::ListenerSpec;
+pub(crate) use self::options::Options;
+pub use self::size::parse_size;
+use crate::error::{ParseError, refuse};
+
+const SPELLINGS: &str = "malloc:SIZE, null:SIZE, file:PATH or tcp://HOST:PORT/NQN";
+
+/// A disk's spelling, checked. It displays as it was typed.
+///
+/// | Spelling | Disk |
+/// |---|---|
+/// | `malloc:1G` | in memory |
+/// | `null:10G` | discards writes, and reads as zeroes |
+/// | `disk.img`, `/dev/sdb`, `file:disk.img` | a file or a block device |
+/// | `tcp://HOST:PORT/NQN` | a namespace over NVMe/TCP. The port defaults to 4420, and IPv6 goes in brackets. Without an NQN, discovery must list exactly one subsystem |
+/// | `trtype:TCP adrfam:IPv4 traddr:HOST trsvcid:PORT subnqn:NQN` | the same, as SPDK spells it |
+///
+/// Options follow the last `?`, joined by `&`:
+///
+/// | Option | For | Meaning |
+/// |---|---|---|
+/// | `block_size=SIZE` | local disks | a power of two from 512 to 64K. By default 4096 in memory, 512 for a file, and a block device's own |
+/// | `size=SIZE` | files | creates a missing file or grows a shorter one, and never shrinks one |
+/// | `shared` | files | lets others who also say so open it at the same time |
+/// | `engine=uring\|aio` | files | the kernel interface |
+/// | `digests=header\|data\|both` | remote disks | CRC32C on the wire |
+/// | `hostnqn=NQN` | remote disks | the name to connect under |
+/// | `nsid=N` | all | the remote namespace, by default the first; also the number under which a target serves the disk |
+/// | `uuid=UUID`, `nguid=HEX` | all | the identity that hosts see |
+/// | `read_only` | all | refuses changes |
+///
+/// Sizes are powers of 1,024: `4096`, `4k`, `4KiB`, `1.5G`. A path that contains a `?` needs
+/// another at its end.
+///
+/// Text such as `maloc:1G` is a path only if that file exists, which is the one case in which
+/// parsing looks at the file system. `file:` always means a path.
+///
+/// ```
+/// use millrace::DiskSpec;
+///
+/// let spec: DiskSpec = "file:disk.img?size=1.5G&block_size=4k".parse()?;
+/// let error = "malloc:1G?engine=aio".parse::<DiskSpec>().unwrap_err();
+/// assert!(error.to_string().contains("does not apply to a RAM disk"));
+/// # Ok::<(), millrace::ParseError>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DiskSpec {
+    text: String,
+    pub(crate) source: Source,
+    pub(crate) options: Options,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Malloc(u64),
+    Null(u64),
+    File(PathBuf),
+    Tcp { endpoint: Endpoint, nqn: Option<String> },
+}
+
+fn not_in_this_build(driver: &str) -> ParseError {
+    ParseError(format!("the {driver} driver is not in this build; use {SPELLINGS}"))
+}
+
+impl Source {
+    fn parse(text: &str) -> Result<Self, ParseError> {
+        let Some((scheme, rest)) = text.split_once(':').filter(|(head, _)| !head.contains('/'))
+        else {
+            return Self::file(text);
+        };
+        match scheme.to_ascii_lowercase().as_str() {
+            "malloc" | "null" if rest.is_empty() => {
+                refuse!("the size is missing; write one such as {scheme}:1G")
+            }
+            "malloc" => parse_size(rest).map(Self::Malloc),
+            "null" => parse_size(rest).map(Self::Null),
+            "file" => match rest.strip_prefix("//") {
+                Some(path) if path.starts_with('/') => Self::file(path),
+                Some(path) => {
+                    refuse!("file:// is ambiguous here; write file:{path} or file:/{path}")
+                }
+                None => Self::file(rest),
+            },
+            "tcp" => {
+                let Some(rest) = rest.strip_prefix("//") else {
+                    refuse!("the // is missing; write tcp://HOST:PORT/NQN");
+                };
+                let (address, nqn) = rest.split_once('/').unwrap_or((rest, ""));
+                Self::tcp(Endpoint::parse(address)?, nqn)
+            }
+            "pcie" => Err(not_in_this_build("PCIe")),
+            "rdma" => Err(not_in_this_build("RDMA")),
+            "rbd" => Err(not_in_this_build("Ceph RBD")),
+            _ if Path::new(text).symlink_metadata().is_ok() => Self::file(text),
+            _ => refuse!(
+                "{scheme:?} is not a kind of disk, and there is no file {text:?}; write {SPELLINGS}"
+            ),
+        }
+    }
+
+    fn file(path: &str) -> Result<Self, ParseError> {
+        if path.is_empty() {
+            refuse!("no disk is named; write {SPELLINGS}");
+        }
+        Ok(Self::File(path.into()))
+    }
+
+    fn tcp(endpoint: Endpoint, nqn: &str) -> Result<Self, ParseError> {
+        if endpoint.port == 0 {
+            refuse!("nothing listens on port 0; give the port that the target printed");
+        }
+        // Targets in the field do not all keep to the specified forms, so any name may be asked for.
+        let nqn = match Nqn::lenient(nqn) {
+            _ if nqn.is_empty() => None,
+            Ok(name) if name.is_discovery() => None,
+            Ok(_) => Some(nqn.into()),
+            Err(cause) => refuse!("{nqn:?} is not an NQN: {cause}"),
+        };
+        Ok(Self::Tcp { endpoint, nqn })
+    }
+}
+
+impl DiskSpec {
+    /// The block size that was asked for, or else this kind's. A block device may have a larger one.
+    pub(crate) fn block_size(&self) -> u32 {
+        let default = if matches!(self.source, Source::File(_)) { 512 } else { 4096 };
+        self.options.block_size.unwrap_or(default)
+    }
+
+    fn check_size(&self) -> Result<(), ParseError> {
+        let size = match self.source {
+            Source::Malloc(size) | Source::Null(size) => Some(size),
+            _ => self.options.size,
+        };
+        let block = u64::from(self.block_size());
+        match size {
+            Some(0) => {
+                refuse!("the size is zero; a disk needs at least one block of {block} bytes")
+            }
+            Some(size) if !size.is_multiple_of(block) => refuse!(
+                "{size} bytes is not a whole number of {block}-byte blocks; \
+                 write {}, or set another block_size",
+                size.next_multiple_of(block)
+            ),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl FromStr for DiskSpec {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let (disk, query) = text.rsplit_once('?').unwrap_or((text, ""));
+        let mut pairs = options::pairs(query).collect();
+        let source = match transport_id::is_one(disk) {
+            true => transport_id::parse(disk, &mut pairs)?,
+            false => Source::parse(disk)?,
+        };
+        // Otherwise `disk.img?read_only?size=1G` would create a writable file with an odd name.
+        if let Some((_, tail)) = disk.rsplit_once('?')
+            && (!matches!(source, Source::File(_))
+                || !tail.is_empty()
+                    && Options::parse(&options::pairs(tail).collect::<Vec<_>>(), &source).is_ok())
+        {
+            refuse!("there is more than one ?; join options with &");
+        }
+        let spec = Self { text: text.into(), options: Options::parse(&pairs, &source)?, source };
+        spec.check_size()?;
+        Ok(spec)
+    }
+}
+
+impl fmt::Display for DiskSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.text)
+    }
+}
+
+/// What a spelling names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// `malloc:`.
+    Ram,
+    /// `null:`.
+    Null,
+    /// A path that is not a block device, or does not exist yet.
+    File,
+    /// A path that leads to a block device.
+    BlockDevice,
+    /// A namespace of a target.
+    Remote,
+}
+
+/// What `spec` names now. For a path, this looks at the file system.
+pub fn kind(spec: &DiskSpec) -> Kind {
+    match &spec.source {
+        Source::Malloc(_) => Kind::Ram,
+        Source::Null(_) => Kind::Null,
+        Source::File(path) => match path.metadata() {
+            Ok(metadata) if metadata.file_type().is_block_device() => Kind::BlockDevice,
+            _ => Kind::File,
+        },
+        Source::Tcp { .. } => Kind::Remote,
+    }
+}
+
+/// The `nsid` option, as typed.
+pub fn nsid(spec: &DiskSpec) -> Option<u32> {
+    spec.options.nsid
+}

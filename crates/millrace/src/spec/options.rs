@@ -1,0 +1,126 @@
+//! What follows the `?`.
+
+use bdev_core::FileEngine;
+use nvme_spec::Nqn;
+use uuid::Uuid;
+
+use super::Source;
+use super::size::parse_size;
+use crate::error::{ParseError, refuse};
+
+const COMMON: [&str; 4] = ["nsid", "uuid", "nguid", "read_only"];
+const MEMORY: &[&str] = &["block_size"];
+const FILE: &[&str] = &["block_size", "size", "shared", "engine"];
+const REMOTE: &[&str] = &["digests", "hostnqn"];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Options {
+    pub(crate) block_size: Option<u32>,
+    pub(crate) size: Option<u64>,
+    pub(crate) nsid: Option<u32>,
+    pub(crate) uuid: Option<Uuid>,
+    pub(crate) nguid: Option<[u8; 16]>,
+    pub(crate) read_only: bool,
+    pub(crate) shared: bool,
+    pub(crate) engine: Option<FileEngine>,
+    pub(crate) header_digest: bool,
+    pub(crate) data_digest: bool,
+    pub(crate) host_nqn: Option<String>,
+}
+
+/// An option's name, and its value if it has an `=`.
+pub(super) type Pair<'a> = (&'a str, Option<&'a str>);
+
+pub(super) fn pairs(query: &str) -> impl Iterator<Item = Pair<'_>> {
+    query.split_terminator('&').map(|option| match option.split_once('=') {
+        Some((name, value)) => (name, Some(value)),
+        None => (option, None),
+    })
+}
+
+impl Options {
+    pub(super) fn parse(pairs: &[Pair<'_>], source: &Source) -> Result<Self, ParseError> {
+        let (what, own) = match source {
+            Source::Malloc(_) => ("a RAM disk", MEMORY),
+            Source::Null(_) => ("a null disk", MEMORY),
+            Source::File(_) => ("a file or block device", FILE),
+            Source::Tcp { .. } => ("a remote disk", REMOTE),
+        };
+        let mut options = Self::default();
+        for (index, &(name, value)) in pairs.iter().enumerate() {
+            if !COMMON.contains(&name) && !own.contains(&name) {
+                let takes = [own, &COMMON].concat().join(", ");
+                if FILE.contains(&name) || REMOTE.contains(&name) {
+                    refuse!("the option {name} does not apply to {what}, which takes {takes}");
+                }
+                refuse!("there is no option {name:?}; {what} takes {takes}");
+            }
+            if pairs[..index].iter().any(|&(earlier, _)| earlier == name) {
+                refuse!("the option {name} is given twice; keep one");
+            }
+            options.set(name, value)?;
+        }
+        Ok(options)
+    }
+
+    fn set(&mut self, name: &str, value: Option<&str>) -> Result<(), ParseError> {
+        match (name, value) {
+            ("read_only", _) => self.read_only = flag(name, value)?,
+            ("shared", _) => self.shared = flag(name, value)?,
+            (_, None | Some("")) => refuse!("the option {name} needs a value; write {name}=VALUE"),
+            ("size", Some(text)) => self.size = Some(parse_size(text)?),
+            ("block_size", Some(text)) => match parse_size(text)? {
+                size @ 512..=65_536 if size.is_power_of_two() => {
+                    self.block_size = Some(size as u32);
+                }
+                _ => refuse!("block_size={text} is not a power of two from 512 to 64K"),
+            },
+            ("nsid", Some(text)) => match text.parse() {
+                Ok(nsid @ 1..u32::MAX) => self.nsid = Some(nsid),
+                _ => refuse!("nsid={text} is not a number from 1 to {}", u32::MAX - 1),
+            },
+            ("uuid", Some(text)) => self.uuid = Some(identifier(name, text)?),
+            ("nguid", Some(text)) => self.nguid = Some(identifier(name, text)?.into_bytes()),
+            ("engine", Some(text)) => match text.to_ascii_lowercase().as_str() {
+                "uring" => self.engine = Some(FileEngine::Uring),
+                "aio" => self.engine = Some(FileEngine::Aio),
+                _ => refuse!("there is no engine {text:?}; choose uring or aio"),
+            },
+            ("digests", Some(text)) => {
+                (self.header_digest, self.data_digest) = match text.to_ascii_lowercase().as_str() {
+                    "header" => (true, false),
+                    "data" => (false, true),
+                    "both" => (true, true),
+                    _ => refuse!("there are no digests {text:?}; choose header, data or both"),
+                }
+            }
+            ("hostnqn", Some(text)) => match text.parse::<Nqn>() {
+                Ok(_) => self.host_nqn = Some(text.into()),
+                Err(cause) => refuse!("hostnqn={text} is not an NQN: {cause}"),
+            },
+            _ => unreachable!("{name} is in a table of options, but is not read"),
+        }
+        Ok(())
+    }
+}
+
+fn flag(name: &str, value: Option<&str>) -> Result<bool, ParseError> {
+    match value {
+        None | Some("true" | "1") => Ok(true),
+        Some("false" | "0") => Ok(false),
+        Some(text) => refuse!("{name}={text} is neither true nor false; write just {name}"),
+    }
+}
+
+fn identifier(name: &str, text: &str) -> Result<Uuid, ParseError> {
+    match Uuid::try_parse(text) {
+        Ok(id) if id.is_nil() => {
+            refuse!("hosts take a {name} of all zeroes as none; make one with uuidgen")
+        }
+        Ok(id) => Ok(id),
+        Err(_) => refuse!(
+            "{name}={text} is not 32 hexadecimal digits, plain or as 8-4-4-4-12; \
+             make one with uuidgen"
+        ),
+    }
+}

@@ -1,0 +1,52 @@
+//! A remote disk as SPDK spells it: `trtype:TCP adrfam:IPv4 traddr:… trsvcid:… subnqn:…`.
+
+use super::endpoint::{Endpoint, Family};
+use super::options::Pair;
+use super::{Source, not_in_this_build};
+use crate::error::{ParseError, refuse};
+
+const KEYS: [&str; 7] = ["trtype", "adrfam", "traddr", "trsvcid", "subnqn", "hostnqn", "ns"];
+
+fn split(word: &str) -> Option<(usize, &str)> {
+    let (key, value) = word.split_once([':', '='])?;
+    Some((KEYS.iter().position(|known| known.eq_ignore_ascii_case(key))?, value))
+}
+
+pub(super) fn is_one(text: &str) -> bool {
+    split(text.trim_start()).is_some()
+}
+
+/// Keys that are options in our own spelling are added to `options`.
+pub(super) fn parse<'a>(text: &'a str, options: &mut Vec<Pair<'a>>) -> Result<Source, ParseError> {
+    let mut values = [None; KEYS.len()];
+    for word in text.split_whitespace() {
+        let Some((key, value)) = split(word) else {
+            refuse!("{word:?} is not KEY:VALUE with one of the keys {}", KEYS.join(", "));
+        };
+        if values[key].replace(value).is_some() {
+            refuse!("the key {} is given twice; keep one", KEYS[key]);
+        }
+    }
+    let [trtype, adrfam, traddr, trsvcid, subnqn, hostnqn, ns] = values;
+    let Some(trtype) = trtype else { refuse!("the transport is missing; add trtype:TCP") };
+    match trtype.to_ascii_lowercase().as_str() {
+        "tcp" => {}
+        "rdma" => return Err(not_in_this_build("RDMA")),
+        "pcie" => return Err(not_in_this_build("PCIe")),
+        _ => refuse!("trtype:{trtype} is not a transport; write trtype:TCP"),
+    }
+    let Some(host) = traddr else {
+        refuse!("the address is missing; add traddr:HOST, and quote the whole as one argument");
+    };
+    let host = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
+    let mut endpoint = Endpoint::new(host, trsvcid)?;
+    endpoint.family = match adrfam {
+        None => None,
+        Some(name) if name.eq_ignore_ascii_case("ipv4") => Some(Family::V4),
+        Some(name) if name.eq_ignore_ascii_case("ipv6") => Some(Family::V6),
+        Some(name) => refuse!("adrfam:{name} is not a family of TCP; write IPv4 or IPv6"),
+    };
+    options.extend(hostnqn.map(|value| ("hostnqn", Some(value))));
+    options.extend(ns.map(|value| ("nsid", Some(value))));
+    Source::tcp(endpoint, subnqn.unwrap_or(""))
+}
