@@ -1,18 +1,98 @@
-//! Opens any disk from its spelling.
+//! Opens any disk from its spelling: memory, a file, a block device, or a namespace over NVMe/TCP.
+//! [`DiskSpec`] has the grammar. This crate re-exports all that is needed to use one.
+//!
+//! Disks are addressed in blocks, and data moves in [`Buf`]s. A request takes its buffer and hands
+//! it back with the result, so dropping a future can never free memory that a device still uses.
+//!
+//! # From tokio, or any other executor
+//!
+//! A [`Storage`] runs a reactor in the background, and its [`AsyncDisk`]s work on every thread:
+//!
+//! ```
+//! use millrace::Storage;
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let disk = Storage::start()?.open("malloc:64M").await?;
+//!
+//!     // With a pooled buffer, nothing is copied on the way.
+//!     let mut buf = disk.alloc(4096).await?;
+//!     buf.fill(7);
+//!     let (result, _buf) = disk.write(3, buf).await;
+//!     result?;
+//!
+//!     // Vectors and slices cost one copy.
+//!     let reader = disk.clone();
+//!     let data = tokio::spawn(async move { reader.read_to_vec(3, 4096).await }).await??;
+//!     assert_eq!(data, [7; 4096]);
+//!
+//!     Ok(disk.close().await?)
+//! }
+//! ```
+//!
+//! # On a reactor
+//!
+//! The fastest way is to run on the reactor itself, where no request crosses a thread. [`open`]
+//! gives a [`Disk`] that all reactors share, and each takes its own [`DiskChannel`] to it:
+//!
+//! ```
+//! use millrace::reactor::{self, Options, Reactor};
+//!
+//! Reactor::new(&Options::new())?.block_on(async {
+//!     let disk = millrace::open(&"malloc:64M?block_size=512".parse()?).await?;
+//!     let channel = disk.channel()?;
+//!
+//!     // A request starts when it is made, so these eight are in flight together.
+//!     let mut writes = Vec::new();
+//!     for lba in 0..8 {
+//!         let mut buf = reactor::pool().alloc(512).await?;
+//!         buf.fill(lba as u8);
+//!         writes.push(channel.write(lba, buf));
+//!     }
+//!     for write in writes {
+//!         write.await.0?;
+//!     }
+//!
+//!     let (result, buf) = channel.read(5, reactor::pool().alloc(512).await?).await;
+//!     result?;
+//!     assert_eq!(*buf, [5; 512]);
+//!
+//!     channel.flush().await?;
+//!     disk.remove().await;
+//!     Ok::<(), Box<dyn std::error::Error>>(())
+//! })?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `tcp` | yes | `tcp://` disks |
 
 #![forbid(unsafe_code)]
 
 mod error;
 mod open;
+mod probe;
 mod spec;
+mod storage;
 
+/// The block layer, for vectored I/O, locks and disks of your own.
+pub use bdev_core as bdev;
+pub use bdev_core::{BdevInfo, Disk, DiskChannel, DiskError, IoError};
+pub use dma_buffer::{AllocError, Buf, Pool};
 pub use error::{OpenError, ParseError};
 pub use open::open;
+/// The thread-per-core executor.
+pub use reactor_runtime as reactor;
 pub use spec::DiskSpec;
+pub use storage::{AsyncDisk, Storage};
 
 /// For Millrace's own crates. Nothing here is covered by the compatibility promise.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::open::{HostTuning, open_tuned};
+    pub use crate::probe::{Found, METADATA_MAGIC, probe};
     pub use crate::spec::{Kind, ListenerSpec, kind, nsid, parse_size};
 }

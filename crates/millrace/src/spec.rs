@@ -167,19 +167,15 @@ impl FromStr for DiskSpec {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let (disk, query) = text.rsplit_once('?').unwrap_or((text, ""));
+        // Otherwise `disk.img?read_only?size=1G` would create a writable file with an odd name.
+        if disk.split('?').skip(1).flat_map(options::pairs).any(|(name, _)| options::exists(name)) {
+            refuse!("there is more than one ?; join options with &");
+        }
         let mut pairs = options::pairs(query).collect();
         let source = match transport_id::is_one(disk) {
             true => transport_id::parse(disk, &mut pairs)?,
             false => Source::parse(disk)?,
         };
-        // Otherwise `disk.img?read_only?size=1G` would create a writable file with an odd name.
-        if let Some((_, tail)) = disk.rsplit_once('?')
-            && (!matches!(source, Source::File(_))
-                || !tail.is_empty()
-                    && Options::parse(&options::pairs(tail).collect::<Vec<_>>(), &source).is_ok())
-        {
-            refuse!("there is more than one ?; join options with &");
-        }
         let spec = Self { text: text.into(), options: Options::parse(&pairs, &source)?, source };
         spec.check_size()?;
         Ok(spec)

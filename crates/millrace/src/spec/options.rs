@@ -8,6 +8,9 @@ use super::Source;
 use super::size::parse_size;
 use crate::error::{ParseError, refuse};
 
+/// The one above it means every namespace.
+const MAX_NSID: u32 = u32::MAX - 1;
+
 const COMMON: [&str; 4] = ["nsid", "uuid", "nguid", "read_only"];
 const MEMORY: &[&str] = &["block_size"];
 const FILE: &[&str] = &["block_size", "size", "shared", "engine"];
@@ -38,6 +41,10 @@ pub(super) fn pairs(query: &str) -> impl Iterator<Item = Pair<'_>> {
     })
 }
 
+pub(super) fn exists(name: &str) -> bool {
+    [&COMMON, FILE, REMOTE].iter().any(|names| names.contains(&name))
+}
+
 impl Options {
     pub(super) fn parse(pairs: &[Pair<'_>], source: &Source) -> Result<Self, ParseError> {
         let (what, own) = match source {
@@ -50,7 +57,7 @@ impl Options {
         for (index, &(name, value)) in pairs.iter().enumerate() {
             if !COMMON.contains(&name) && !own.contains(&name) {
                 let takes = [own, &COMMON].concat().join(", ");
-                if FILE.contains(&name) || REMOTE.contains(&name) {
+                if exists(name) {
                     refuse!("the option {name} does not apply to {what}, which takes {takes}");
                 }
                 refuse!("there is no option {name:?}; {what} takes {takes}");
@@ -76,8 +83,8 @@ impl Options {
                 _ => refuse!("block_size={text} is not a power of two from 512 to 64K"),
             },
             ("nsid", Some(text)) => match text.parse() {
-                Ok(nsid @ 1..u32::MAX) => self.nsid = Some(nsid),
-                _ => refuse!("nsid={text} is not a number from 1 to {}", u32::MAX - 1),
+                Ok(nsid @ 1..=MAX_NSID) => self.nsid = Some(nsid),
+                _ => refuse!("nsid={text} is not a number from 1 to {MAX_NSID}"),
             },
             ("uuid", Some(text)) => self.uuid = Some(identifier(name, text)?),
             ("nguid", Some(text)) => self.nguid = Some(identifier(name, text)?.into_bytes()),
