@@ -1,0 +1,70 @@
+//! What the benchmarks share. In each of them an iteration is one request, so criterion's elements
+//! a second are IOPS.
+
+#![forbid(unsafe_code)]
+
+use std::io::Write;
+use std::time::Duration;
+
+use criterion::Criterion;
+use millrace::Disk;
+use millrace::reactor::Reactor;
+use millrace_perf::internal::{Length, Pattern, Stop, Totals, Workload, plan, run};
+use tempfile::NamedTempFile;
+
+/// The size of a request, unless a benchmark's name gives another.
+pub const IO_SIZE: usize = 4096;
+/// The size of the RAM disks and the files.
+pub const DISK_SIZE: usize = 256 << 20;
+/// Random reads.
+pub const RANDREAD: Pattern = Pattern::Transfer { random: true, read_percent: 100 };
+/// Random writes.
+pub const RANDWRITE: Pattern = Pattern::Transfer { random: true, read_percent: 0 };
+
+/// Short runs. `--warm-up-time`, `--measurement-time` and `--sample-size` lengthen them.
+pub fn criterion() -> Criterion {
+    Criterion::default()
+        .warm_up_time(Duration::from_millis(200))
+        .measurement_time(Duration::from_secs(1))
+        .sample_size(10)
+        .configure_from_args()
+}
+
+/// A file in `dir` with every block written and on the device, since reading a hole does no I/O.
+pub fn written_file(dir: &str) -> NamedTempFile {
+    let mut file = NamedTempFile::new_in(dir).expect("the target directory is writable");
+    let mut chunk = vec![0; 1 << 20];
+    for _ in 0..DISK_SIZE / chunk.len() {
+        fastrand::fill(&mut chunk);
+        file.write_all(&chunk).expect("the target directory has room");
+    }
+    file.as_file().sync_all().expect("the file reaches its device");
+    file
+}
+
+/// Opens a disk on `reactor`.
+pub fn open(reactor: &Reactor, spelling: &str) -> Disk {
+    let spec = spelling.parse().unwrap_or_else(|error| panic!("{spelling}: {error}"));
+    reactor.block_on(millrace::open(&spec)).unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// How long `bdevperf`'s engine takes over `requests`, without its set-up and its final flush.
+pub fn time_engine(
+    reactor: &Reactor,
+    disk: &Disk,
+    pattern: Pattern,
+    (io_size, depth): (usize, usize),
+    requests: u64,
+) -> Duration {
+    let length = Length::Requests(requests);
+    let workload = Workload { pattern, depth, io_size, length, histogram: false };
+    let jobs = plan(std::slice::from_ref(disk), 1, &workload).expect("the workload fits").concat();
+    let jobs = reactor.block_on(run(jobs, workload, Stop::default())).expect("the jobs start");
+    assert_eq!(jobs[0].first_error, None);
+    Totals::of(&jobs).elapsed
+}
+
+/// The part of `requests` that falls to one of `depth` tasks.
+pub fn share(requests: u64, depth: usize, task: usize) -> u64 {
+    (requests + task as u64) / depth as u64
+}

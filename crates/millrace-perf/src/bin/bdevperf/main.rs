@@ -1,0 +1,153 @@
+//! `bdevperf`: measures disks through the block layer.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod progress;
+mod report;
+mod signals;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use clap::Parser;
+use futures_lite::future::or;
+use millrace::internal::{HostTuning, Kind, kind, open_tuned, probe};
+use millrace::reactor::{self, Handle, Options, Runtime};
+use millrace::{Disk, DiskSpec};
+use millrace_perf::internal::{Measured, Stop, Workload, plan, run};
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::args::Args;
+use crate::report::Report;
+
+fn main() -> ExitCode {
+    tracing_subscriber::fmt()
+        .with_env_filter(
+            EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy(),
+        )
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false)
+        .init();
+    match bdevperf(&Args::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn bdevperf(args: &Args) -> Result<()> {
+    let (workload, (placement, cores)) = (args.workload(), args.cores());
+    let options = Options::new().pool(args.pool(&workload));
+    if args.connections.is_some() && !args.disks.iter().any(|spec| kind(spec) == Kind::Remote) {
+        tracing::warn!("--connections is ignored: no disk is remote");
+    }
+    let stop = Stop::default();
+    signals::watch(stop.clone()).context("cannot handle signals")?;
+    let runtime = Runtime::start(&placement, &options)?;
+    let reactors: Vec<_> =
+        cores.iter().map(|&(index, core)| (core, &runtime.reactors()[index])).collect();
+    let main = reactors[0].1;
+
+    let (specs, tuning, signalled) = (args.disks.clone(), args.tuning(), stop.clone());
+    let guard = workload.pattern.writes() && !args.force;
+    let opened = main.spawn(move || async move {
+        let signal = async {
+            signalled.requested().await;
+            None
+        };
+        or(async { Some(open_all(&specs, tuning, guard).await) }, signal).await
+    });
+    let Some(disks) = opened.wait()?.transpose()? else {
+        tracing::info!("interrupted before the run began");
+        return Ok(());
+    };
+    let outcome = measure(args, &workload, &reactors, &disks, &stop);
+    main.spawn(|| close_all(disks)).wait()?;
+    outcome
+}
+
+/// With `guard`, a disk that holds something is refused before any disk is written.
+async fn open_all(specs: &[DiskSpec], tuning: HostTuning, guard: bool) -> Result<Vec<Disk>> {
+    let mut disks = Vec::new();
+    let opened = async {
+        for spec in specs {
+            let disk = open_tuned(spec, tuning).await?;
+            disks.push(disk.clone());
+            if guard {
+                check_unused(&disk).await?;
+            }
+        }
+        Ok(())
+    };
+    match opened.await {
+        Ok(()) => Ok(disks),
+        Err(error) => {
+            close_all(disks).await;
+            Err(error)
+        }
+    }
+}
+
+async fn check_unused(disk: &Disk) -> Result<()> {
+    let name = disk.name();
+    match probe(&disk.channel()?).await {
+        Ok(None) => Ok(()),
+        Ok(Some(found)) => bail!(
+            "disk {name:?} holds {found}, and this workload would destroy it; \
+             add --force to do that, or choose -w randread"
+        ),
+        Err(error) => bail!(
+            "cannot read disk {name:?} to see what it holds: {error}; add --force to write anyway"
+        ),
+    }
+}
+
+async fn close_all(disks: Vec<Disk>) {
+    let closing = |disk: Disk| reactor::spawn(async move { disk.remove().await });
+    for task in Vec::from_iter(disks.into_iter().map(closing)) {
+        task.await;
+    }
+}
+
+/// Runs the workload and prints the report. `reactors` pairs each with its core.
+fn measure(
+    args: &Args,
+    workload: &Workload,
+    reactors: &[(usize, &Handle)],
+    disks: &[Disk],
+    stop: &Stop,
+) -> Result<()> {
+    let plan = plan(disks, reactors.len(), workload)?;
+    if plan.len() < reactors.len() {
+        tracing::warn!("there is work for only {} of the {} cores", plan.len(), reactors.len());
+    }
+    let start = |(&(core, reactor), jobs): (&(usize, &Handle), _)| {
+        let (workload, stop) = (*workload, stop.clone());
+        (core, reactor.spawn(move || run(jobs, workload, stop)))
+    };
+    let running: Vec<_> = reactors.iter().zip(plan).map(start).collect();
+    tracing::debug!("the jobs have been started");
+    let finished: Vec<_> = progress::show(disks, args.ramp, args.time, || {
+        running.into_iter().map(|(core, jobs)| (core, jobs.wait())).collect()
+    });
+    let mut jobs: Vec<(usize, Measured)> = Vec::new();
+    for (core, measured) in finished {
+        jobs.extend(measured??.into_iter().map(|job| (core, job)));
+    }
+
+    let errors = jobs.iter().filter_map(|(_, job)| Some((job.first_error.as_ref()?, &job.disk)));
+    let first_error = errors.min();
+    let interrupted = stop.is_requested() && first_error.is_none();
+    let printed = Report::new(args.workload, workload, &jobs, interrupted).print(args.format);
+    match (first_error, printed) {
+        (Some(((_, what), disk)), _) => bail!("disk {disk:?}: {what}"),
+        (None, Err(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        (None, printed) => printed.context("cannot write the report"),
+    }
+}

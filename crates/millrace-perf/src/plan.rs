@@ -1,0 +1,125 @@
+//! Dividing disks among cores.
+
+use std::ops::Range;
+
+use millrace::Disk;
+
+use crate::workload::{Pattern, Workload};
+
+/// Why a workload cannot run on a disk.
+#[derive(Debug, thiserror::Error)]
+#[error("disk {disk:?}: {reason}")]
+pub struct SetupError {
+    disk: String,
+    reason: String,
+}
+
+impl SetupError {
+    pub(crate) fn new(disk: &Disk, reason: impl ToString) -> Self {
+        Self { disk: disk.name().into(), reason: reason.to_string() }
+    }
+}
+
+/// One core's share of the work on one disk.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub(crate) disk: Disk,
+    pub(crate) depth: usize,
+    /// The blocks in a unit, which is what one request covers.
+    pub(crate) unit_blocks: u64,
+    /// No other job has these.
+    pub(crate) units: Range<u64>,
+}
+
+/// The jobs of each core that has any. Disks are dealt out to the cores in turn, but a lone disk is
+/// cut into a region for each core, and its depth shared among them.
+pub fn plan(
+    disks: &[Disk],
+    cores: usize,
+    workload: &Workload,
+) -> Result<Vec<Vec<Job>>, SetupError> {
+    let jobs: Result<Vec<_>, _> = disks.iter().map(|disk| whole(disk, workload)).collect();
+    let jobs = match &jobs?[..] {
+        [lone] => split(lone, cores),
+        several => several.to_vec(),
+    };
+    let dealt = |core| jobs.iter().skip(core).step_by(cores).cloned().collect();
+    Ok((0..cores.min(jobs.len())).map(dealt).collect())
+}
+
+fn whole(disk: &Disk, workload: &Workload) -> Result<Job, SetupError> {
+    let Workload { pattern, depth, io_size, .. } = *workload;
+    let info = disk.info();
+    let (block_size, size) = (info.block_size as usize, info.size());
+    let refuse = |reason: &str| Err(SetupError::new(disk, reason));
+    if pattern == Pattern::Flush {
+        return Ok(Job { disk: disk.clone(), depth, unit_blocks: 0, units: 0..depth as u64 });
+    }
+    if io_size == 0 || !io_size.is_multiple_of(block_size) {
+        return refuse(&format!(
+            "{io_size} bytes is not a whole number of its {block_size}-byte blocks; change -o"
+        ));
+    }
+    let units = size / io_size as u64;
+    if units == 0 {
+        refuse(&format!("its {size} bytes cannot hold one request of {io_size}; lower -o"))
+    } else if pattern == Pattern::Verify && units < depth as u64 {
+        refuse(&format!(
+            "verify needs a separate place for each of {depth} requests, and it has {units}; \
+             lower -q or -o"
+        ))
+    } else if pattern.writes() && info.read_only {
+        refuse("it is read-only; choose -w read or -w randread")
+    } else if pattern == Pattern::Unmap && !info.unmap {
+        refuse("it cannot unmap; choose another workload")
+    } else {
+        let unit_blocks = (io_size / block_size) as u64;
+        Ok(Job { disk: disk.clone(), depth, unit_blocks, units: 0..units })
+    }
+}
+
+/// Both are shared by the same rule, so if there are as many units as requests, each part has too.
+fn split(job: &Job, cores: usize) -> Vec<Job> {
+    let parts = (cores.min(job.depth) as u64).min(job.units.end);
+    let share = |total: u64, part: u64| {
+        let start = |part: u64| total / parts * part + part.min(total % parts);
+        start(part)..start(part + 1)
+    };
+    let part = |part| Job {
+        depth: share(job.depth as u64, part).count(),
+        units: share(job.units.end, part),
+        ..job.clone()
+    };
+    (0..parts).map(part).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace::bdev::NullDisk;
+
+    use super::*;
+    use crate::workload::Length;
+
+    fn planned(disks: usize, cores: usize, depth: usize) -> Vec<Vec<(String, usize, Range<u64>)>> {
+        let disk = |index: usize| Disk::new(index.to_string(), NullDisk::new(512, 80)).unwrap();
+        let (pattern, length) = (Pattern::Verify, Length::Requests(1));
+        let workload = Workload { pattern, depth, io_size: 4096, length, histogram: false };
+        let plan = plan(&(0..disks).map(disk).collect::<Vec<_>>(), cores, &workload).unwrap();
+        let brief = |job: Job| (job.disk.name().into(), job.depth, job.units);
+        plan.into_iter().map(|jobs| jobs.into_iter().map(brief).collect()).collect()
+    }
+
+    #[test]
+    fn disks_are_dealt_out_in_turn() {
+        let job = |name: &str| (name.to_owned(), 4, 0..10);
+        assert_eq!(planned(3, 2, 4), [vec![job("0"), job("2")], vec![job("1")]]);
+        assert_eq!(planned(2, 3, 4), [[job("0")], [job("1")]]);
+    }
+
+    #[test]
+    fn a_lone_disk_shares_its_blocks_and_its_depth() {
+        let job = |depth, units| [("0".to_owned(), depth, units)];
+        assert_eq!(planned(1, 3, 8), [job(3, 0..4), job(3, 4..7), job(2, 7..10)]);
+        assert_eq!(planned(1, 3, 1), [job(1, 0..10)]);
+    }
+}
