@@ -1,0 +1,131 @@
+//! Get Features and Set Features. None can be saved.
+
+use nvme_spec::event::config;
+use nvme_spec::feature::{FeatureId, NumberOfQueues, Select, capabilities};
+use nvme_spec::{Command, Status};
+
+use super::{Context, Reply};
+use crate::limits::MAX_IO_QUEUES;
+use crate::sync::lock;
+
+const DISCOVERY_FEATURES: [FeatureId; 2] =
+    [FeatureId::ASYNC_EVENT_CONFIG, FeatureId::KEEP_ALIVE_TIMER];
+const IO_FEATURES: [FeatureId; 10] = [
+    FeatureId::ARBITRATION,
+    FeatureId::POWER_MANAGEMENT,
+    FeatureId::TEMPERATURE_THRESHOLD,
+    FeatureId::ERROR_RECOVERY,
+    FeatureId::VOLATILE_WRITE_CACHE,
+    FeatureId::NUMBER_OF_QUEUES,
+    FeatureId::WRITE_ATOMICITY,
+    FeatureId::ASYNC_EVENT_CONFIG,
+    FeatureId::KEEP_ALIVE_TIMER,
+    FeatureId::HOST_IDENTIFIER,
+];
+
+/// Arbitration's burst field, set to "no limit".
+const UNLIMITED_BURST: u32 = 0b111;
+const CACHE_ENABLED: u32 = 1;
+const EXTENDED_HOST_ID: u32 = 1;
+/// Power Management's state field; there is only state 0.
+const POWER_STATE: u32 = 0x1f;
+/// Error Recovery's request to fail reads of deallocated blocks.
+const DULBE: u32 = 1 << 16;
+
+impl Context<'_> {
+    pub(super) fn features(&self) -> &'static [FeatureId] {
+        if self.is_discovery() { &DISCOVERY_FEATURES } else { &IO_FEATURES }
+    }
+
+    fn supported(&self, command: &Command) -> Result<FeatureId, Status> {
+        Some(command.feature_id())
+            .filter(|id| self.features().contains(id))
+            .ok_or(Status::INVALID_FIELD)
+    }
+
+    pub(super) fn get_feature(&self, command: &Command) -> Result<Reply, Status> {
+        let (id, state) = (self.supported(command)?, self.controller.state());
+        let current = match command.feature_select() {
+            Select::CURRENT => true,
+            Select::DEFAULT | Select::SAVED => false,
+            Select::CAPABILITIES if is_fixed(id) => return Ok(Reply::default()),
+            Select::CAPABILITIES => return Ok(Reply::result(capabilities::CHANGEABLE)),
+            _ => return Err(Status::INVALID_FIELD),
+        };
+        let remembered = state.settings.remembered.get(&id.0).copied().filter(|_| current);
+        Ok(Reply::result(match id {
+            FeatureId::HOST_IDENTIFIER if command.cdw11.get() & EXTENDED_HOST_ID == 0 => {
+                return Err(Status::INVALID_FIELD);
+            }
+            FeatureId::HOST_IDENTIFIER => return Ok(Reply::data(self.controller.host_id.to_vec())),
+            FeatureId::VOLATILE_WRITE_CACHE => CACHE_ENABLED,
+            FeatureId::NUMBER_OF_QUEUES => {
+                queue_count(if current { state.max_qid() } else { MAX_IO_QUEUES })
+            }
+            FeatureId::ASYNC_EVENT_CONFIG if current => state.settings.event_config,
+            FeatureId::KEEP_ALIVE_TIMER if current => state.keep_alive_ms,
+            FeatureId::ARBITRATION => remembered.unwrap_or(UNLIMITED_BURST),
+            _ => remembered.unwrap_or(0),
+        }))
+    }
+
+    pub(super) fn set_feature(&self, command: &Command) -> Result<u32, Status> {
+        let (id, value) = (self.supported(command)?, command.cdw11.get());
+        if command.feature_save() {
+            return Err(Status::FEATURE_NOT_SAVEABLE);
+        }
+        if id == FeatureId::NUMBER_OF_QUEUES {
+            return self.grant_queues(NumberOfQueues::from_bits(value));
+        }
+        let mut state = self.controller.state();
+        match id {
+            FeatureId::VOLATILE_WRITE_CACHE if value & CACHE_ENABLED != 0 => {}
+            // Connect has set it.
+            FeatureId::HOST_IDENTIFIER => return Err(Status::COMMAND_SEQUENCE_ERROR),
+            _ if is_fixed(id) => return Err(Status::FEATURE_NOT_CHANGEABLE),
+            FeatureId::POWER_MANAGEMENT if value & POWER_STATE != 0 => {
+                return Err(Status::INVALID_FIELD);
+            }
+            FeatureId::ERROR_RECOVERY if value & DULBE != 0 => return Err(Status::INVALID_FIELD),
+            FeatureId::KEEP_ALIVE_TIMER => state.keep_alive_ms = value,
+            FeatureId::ASYNC_EVENT_CONFIG => {
+                state.settings.event_config = value
+                    & match self.is_discovery() {
+                        true => config::DISCOVERY_LOG_CHANGE,
+                        false => config::CRITICAL_WARNINGS | config::NAMESPACE_ATTRIBUTE,
+                    };
+            }
+            _ => drop(state.settings.remembered.insert(id.0, value)),
+        }
+        Ok(0)
+    }
+
+    /// Grants at most half of the connections that are left, so that the next host gets some too.
+    fn grant_queues(&self, wanted: NumberOfQueues) -> Result<u32, Status> {
+        if wanted.nsq_z() == u16::MAX || wanted.ncq_z() == u16::MAX {
+            return Err(Status::INVALID_FIELD);
+        }
+        let room = lock(&self.connection.target.0.connections).room();
+        let most = (room / 2).clamp(1, MAX_IO_QUEUES.into()) as u16;
+        let mut state = self.controller.state();
+        if state.io_queues().any(|queue| !queue.is_closing()) {
+            return Err(Status::COMMAND_SEQUENCE_ERROR);
+        }
+        let granted = most.min(wanted.nsq_z().max(wanted.ncq_z()) + 1);
+        Ok(queue_count(*state.settings.granted_queues.get_or_insert(granted)))
+    }
+}
+
+/// There is no temperature sensor, and a disk's cache cannot be turned off.
+fn is_fixed(id: FeatureId) -> bool {
+    matches!(
+        id,
+        FeatureId::TEMPERATURE_THRESHOLD
+            | FeatureId::VOLATILE_WRITE_CACHE
+            | FeatureId::HOST_IDENTIFIER
+    )
+}
+
+fn queue_count(count: u16) -> u32 {
+    NumberOfQueues::new().with_nsq_z(count - 1).with_ncq_z(count - 1).into_bits()
+}

@@ -1,0 +1,185 @@
+//! Identify.
+
+use bdev_core::{BdevInfo, Disk};
+use nvme_spec::identify::{
+    Cns, ControllerType, Csi, DATA_LEN, DescriptorHeader, DescriptorType, IdentifyController,
+    IdentifyNamespace, IndependentNamespace, LbaFormat, NamespaceList, cmic, ctratt, dlfeat, fuses,
+    lpa, nmic, nsattr, nsfeat, nstat, oaes, oncs, sgls, vwc,
+};
+use nvme_spec::register::{IOCQES, IOSQES};
+use nvme_spec::{Command, Completion, Nsid, Status, U16, ascii};
+use zerocopy::IntoBytes;
+
+use super::Context;
+use super::properties::VERSION;
+use crate::limits::{ERROR_LOG_ENTRIES, MAX_EVENT_REQUESTS, MAX_NSID, QUEUE_DEPTH, STALL_TIMEOUT};
+
+pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
+/// FRMW: one firmware slot, which is read-only.
+const ONE_READ_ONLY_SLOT: u8 = 0b11;
+/// Capsule sizes are given in units of this many bytes.
+const CAPSULE_UNIT: usize = 16;
+
+impl Context<'_> {
+    pub(super) fn identify(&self, command: &Command) -> Result<Vec<u8>, Status> {
+        let (cns, nsid) = (command.cns(), command.nsid());
+        let of_command_set = matches!(
+            cns,
+            Cns::COMMAND_SET_NAMESPACE
+                | Cns::COMMAND_SET_CONTROLLER
+                | Cns::COMMAND_SET_ACTIVE_NAMESPACES
+        );
+        let mut data = match cns {
+            Cns::CONTROLLER => self.describe_controller().as_bytes().to_vec(),
+            _ if self.is_discovery() || of_command_set && command.identify_csi() != Csi::NVM => {
+                return Err(Status::INVALID_FIELD);
+            }
+            // An NSID that is valid but inactive is described by zeroes.
+            Cns::NAMESPACE => self
+                .disk(nsid)?
+                .map_or(Vec::new(), |disk| describe_namespace(&disk).as_bytes().to_vec()),
+            Cns::INDEPENDENT_NAMESPACE => self
+                .disk(nsid)?
+                .map_or(Vec::new(), |disk| describe_independent(&disk.info()).as_bytes().to_vec()),
+            Cns::NAMESPACE_DESCRIPTORS => {
+                descriptors(&self.disk(nsid)?.ok_or(Status::INVALID_NAMESPACE)?)
+            }
+            Cns::ACTIVE_NAMESPACES | Cns::COMMAND_SET_ACTIVE_NAMESPACES => {
+                if nsid.0 >= Nsid::BROADCAST.0 - 1 {
+                    return Err(Status::INVALID_NAMESPACE);
+                }
+                let active = self.subsystem.namespaces().into_iter().map(|(nsid, _)| Nsid(nsid));
+                NamespaceList::new(active.filter(|&active| active > nsid)).as_bytes().to_vec()
+            }
+            // Zeroes here mean no extended formats, and no limits on erasing.
+            Cns::COMMAND_SET_NAMESPACE => self.disk(nsid).map(|_| Vec::new())?,
+            Cns::COMMAND_SET_CONTROLLER => Vec::new(),
+            _ => return Err(Status::INVALID_FIELD),
+        };
+        data.resize(DATA_LEN, 0);
+        Ok(data)
+    }
+
+    pub(super) fn disk(&self, nsid: Nsid) -> Result<Option<Disk>, Status> {
+        match nsid.0 {
+            1..=MAX_NSID => {
+                Ok(self.subsystem.namespace(nsid.0).map(|namespace| namespace.disk.clone()))
+            }
+            _ => Err(Status::INVALID_NAMESPACE),
+        }
+    }
+
+    fn describe_controller(&self) -> IdentifyController {
+        let subsystem = &self.subsystem.0;
+        let common = IdentifyController {
+            sn: ascii::pad(&subsystem.serial),
+            mn: ascii::pad(&subsystem.model),
+            fr: ascii::pad(FIRMWARE),
+            mdts: (self.max_transfer / 4096).ilog2() as u8,
+            cntlid: self.controller.id.into(),
+            ver: VERSION.into_bits().into(),
+            ctratt: ctratt::HOST_ID_128.into(),
+            aerl_z: MAX_EVENT_REQUESTS as u8 - 1,
+            lpa: lpa::EXTENDED_DATA,
+            // In units of 100 ms.
+            kas: 1.into(),
+            maxcmd: QUEUE_DEPTH.into(),
+            sgls: (sgls::SUPPORTED | sgls::OFFSET | sgls::TRANSPORT).into(),
+            subnqn: subsystem.nqn.to_wire(),
+            msdbd: 1,
+            ..IdentifyController::default()
+        };
+        if self.is_discovery() {
+            let oaes = oaes::DISCOVERY_LOG_CHANGE.into();
+            return IdentifyController { cntrltype: ControllerType::DISCOVERY, oaes, ..common };
+        }
+        // A lock here cannot stop another target's write.
+        let shared = self.subsystem.namespaces().iter().any(|(_, disk)| disk.info().shared);
+        let capsule = Command::SIZE + self.connection.listener.0.port.in_capsule_len;
+        IdentifyController {
+            cntrltype: ControllerType::IO,
+            cmic: cmic::MULTI_PORT | cmic::MULTI_CONTROLLER,
+            // Hosts take this as the time that a shutdown may need, and it flushes the disks.
+            rtd3e: (STALL_TIMEOUT.as_micros() as u32).into(),
+            oaes: oaes::NAMESPACE_ATTRIBUTE.into(),
+            acl_z: 3,
+            frmw: ONE_READ_ONLY_SLOT,
+            lpa: lpa::HEALTH_PER_NAMESPACE
+                | lpa::COMMAND_EFFECTS
+                | lpa::EXTENDED_DATA
+                | lpa::SUPPORTED_LOGS,
+            elpe_z: ERROR_LOG_ENTRIES as u8 - 1,
+            sqes: IOSQES << 4 | IOSQES,
+            cqes: IOCQES << 4 | IOCQES,
+            nn: MAX_NSID.into(),
+            oncs: (oncs::COMPARE
+                | oncs::DATASET_MANAGEMENT
+                | oncs::WRITE_ZEROES
+                | oncs::SAVE_AND_SELECT)
+                .into(),
+            fuses: if shared { 0 } else { fuses::COMPARE_AND_WRITE }.into(),
+            // Hosts read this once, and a disk with a cache may be added later.
+            vwc: vwc::PRESENT | vwc::FLUSH_BROADCAST_SUPPORTED,
+            ioccsz: ((capsule / CAPSULE_UNIT) as u32).into(),
+            iorcsz: ((Completion::SIZE / CAPSULE_UNIT) as u32).into(),
+            ..common
+        }
+    }
+}
+
+fn describe_namespace(disk: &Disk) -> IdentifyNamespace {
+    let info = disk.info();
+    let blocks_z = |bytes: u32| U16::new(((bytes / info.block_size).clamp(1, 1 << 16) - 1) as u16);
+    let (atomic_z, write_z) =
+        (blocks_z(info.atomic_write_size), blocks_z(info.physical_block_size));
+    let mut namespace = IdentifyNamespace {
+        nsze: info.blocks.into(),
+        ncap: info.blocks.into(),
+        nuse: info.blocks.into(),
+        nvmcap: u128::from(info.size()).into(),
+        nsfeat: nsfeat::ATOMICS | nsfeat::OPTIMAL_IO,
+        nmic: nmic::SHARED,
+        nsattr: attributes(&info),
+        nawun_z: atomic_z,
+        nawupf_z: atomic_z,
+        nabsn_z: atomic_z,
+        nabspf_z: atomic_z,
+        npwg_z: write_z,
+        npwa_z: write_z,
+        npdg_z: blocks_z(info.discard_size),
+        npda_z: blocks_z(info.discard_size),
+        nguid: disk.identity().nguid,
+        ..IdentifyNamespace::default()
+    };
+    if info.unmap && info.unmap_zeroes {
+        namespace.dlfeat = dlfeat::READS_ZEROES | dlfeat::WRITE_ZEROES_DEALLOCATES;
+    }
+    namespace.lbaf[0] = LbaFormat::new(info.block_size.ilog2() as u8);
+    namespace
+}
+
+fn describe_independent(info: &BdevInfo) -> IndependentNamespace {
+    IndependentNamespace {
+        nmic: nmic::SHARED,
+        nsattr: attributes(info),
+        nstat: nstat::READY,
+        ..Default::default()
+    }
+}
+
+fn attributes(info: &BdevInfo) -> u8 {
+    if info.read_only { nsattr::WRITE_PROTECTED } else { 0 }
+}
+
+fn descriptors(disk: &Disk) -> Vec<u8> {
+    let identity = disk.identity();
+    let all: [(_, &[u8]); 3] = [
+        (DescriptorType::NGUID, &identity.nguid),
+        (DescriptorType::UUID, identity.uuid.as_bytes()),
+        (DescriptorType::CSI, &[Csi::NVM.0]),
+    ];
+    all.map(|(kind, value)| {
+        [DescriptorHeader::new(kind, value.len() as u8).as_bytes(), value].concat()
+    })
+    .concat()
+}

@@ -1,0 +1,212 @@
+//! Connections as other threads see them: counted, placed on reactors, and told to close.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use futures_channel::oneshot;
+use reactor_runtime::Handle;
+use slab::Slab;
+
+use crate::limits::DEFAULT_MAX_CONNECTIONS;
+use crate::listener::Listener;
+use crate::sync::lock;
+use crate::target::Target;
+
+/// Why the target ends a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum CloseReason {
+    #[error("it did not finish Connect in time")]
+    ConnectTimeout,
+    #[error("its keep-alive timer expired")]
+    KeepAliveExpired,
+    #[error("its controller was reset or shut down")]
+    ControllerStopped,
+    #[error("its admin queue has gone")]
+    AdminQueueLost,
+    #[error("its host is no longer allowed")]
+    HostRemoved,
+    #[error("its listener was removed")]
+    ListenerRemoved,
+    #[error("its subsystem was removed")]
+    SubsystemRemoved,
+    #[error("the target is stopping")]
+    TargetStopping,
+    #[error("its transport has ended")]
+    TransportEnded,
+}
+
+/// A way to get a queue's attention from any thread. The queue pays one load a poll for it.
+#[derive(Debug)]
+pub(crate) struct Signal {
+    raised: AtomicBool,
+    mail: Mutex<Mail>,
+}
+
+#[derive(Debug, Default)]
+struct Mail {
+    waker: Option<Waker>,
+    close: Option<CloseReason>,
+    aborts: Vec<Abort>,
+}
+
+/// The id of a command to abort, and where to say that it was. Dropping it says no.
+pub(crate) type Abort = (u16, oneshot::Sender<()>);
+
+impl Signal {
+    /// It starts raised, so that the queue's first poll leaves its waker.
+    fn new() -> Self {
+        Self { raised: AtomicBool::new(true), mail: Mutex::default() }
+    }
+
+    /// Has the queue look again at its subsystem's namespaces and its controller's events.
+    pub(crate) fn raise(&self) {
+        self.post(|_| ());
+    }
+
+    pub(crate) fn close(&self, reason: CloseReason) {
+        self.post(|mail| mail.close = mail.close.or(Some(reason)));
+    }
+
+    pub(crate) fn abort(&self, abort: Abort) {
+        self.post(|mail| mail.aborts.extend(mail.close.is_none().then_some(abort)));
+    }
+
+    pub(crate) fn is_closing(&self) -> bool {
+        lock(&self.mail).close.is_some()
+    }
+
+    fn post(&self, write: impl FnOnce(&mut Mail)) {
+        let mut mail = lock(&self.mail);
+        write(&mut mail);
+        self.raised.store(true, Ordering::Relaxed);
+        if let Some(waker) = mail.waker.take() {
+            waker.wake();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_raised(&self) -> bool {
+        self.raised.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn collect(&self, waker: &Waker) -> (Option<CloseReason>, Vec<Abort>) {
+        let mut mail = lock(&self.mail);
+        self.raised.store(false, Ordering::Relaxed);
+        mail.waker = Some(waker.clone());
+        (mail.close, std::mem::take(&mut mail.aborts))
+    }
+}
+
+pub(crate) struct Connections {
+    pub(crate) limit: usize,
+    all: Slab<(Listener, Arc<Signal>)>,
+    /// For each reactor, the connections that may carry I/O.
+    load: Vec<usize>,
+    /// The limit has been reported, and nothing has been admitted since.
+    refusing: bool,
+}
+
+impl Connections {
+    pub(crate) fn new(reactors: usize) -> Self {
+        Self {
+            limit: DEFAULT_MAX_CONNECTIONS,
+            all: Slab::new(),
+            load: vec![0; reactors],
+            refusing: false,
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub(crate) fn room(&self) -> usize {
+        self.limit.saturating_sub(self.len())
+    }
+
+    fn through(&self, listener: &Listener) -> impl Iterator<Item = &Signal> {
+        self.all
+            .iter()
+            .filter(move |(_, (own, _))| own == listener)
+            .map(|(_, (_, signal))| &**signal)
+    }
+
+    pub(crate) fn any_through(&self, listener: &Listener) -> bool {
+        self.through(listener).next().is_some()
+    }
+
+    pub(crate) fn close_through(&self, listener: &Listener, reason: CloseReason) {
+        self.through(listener).for_each(|signal| signal.close(reason));
+    }
+}
+
+/// One connection's place in a target, from which its [`Queue`](crate::queue::Queue) is made.
+#[derive(Debug)]
+pub struct Admission {
+    pub(crate) target: Target,
+    pub(crate) listener: Listener,
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: SocketAddr,
+    pub(crate) signal: Arc<Signal>,
+    key: usize,
+    reactor: usize,
+    counts_as_load: bool,
+}
+
+impl Admission {
+    pub(crate) fn new(
+        target: &Target,
+        listener: &Listener,
+        local: SocketAddr,
+        peer: SocketAddr,
+    ) -> Option<Self> {
+        let mut connections = lock(&target.0.connections);
+        if listener.is_closing() {
+            return None;
+        }
+        let full = connections.room() == 0;
+        if full && !connections.refusing {
+            let limit = connections.limit;
+            tracing::warn!(
+                "refusing {peer} and others: the limit of {limit} connections has been reached"
+            );
+        }
+        connections.refusing = full;
+        let reactor = (0..connections.load.len())
+            .min_by_key(|&index| connections.load[index])
+            .filter(|_| !full)?;
+        connections.load[reactor] += 1;
+        let signal = Arc::new(Signal::new());
+        let key = connections.all.insert((listener.clone(), signal.clone()));
+        let (target, listener) = (target.clone(), listener.clone());
+        Some(Self { target, listener, local, peer, signal, key, reactor, counts_as_load: true })
+    }
+
+    /// The reactor that is to serve the connection.
+    pub fn reactor(&self) -> &Handle {
+        &self.target.0.reactors[self.reactor]
+    }
+
+    /// The host's address.
+    pub fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// Admin queues do little. Counting them would put every host's first I/O queue on one reactor.
+    pub(crate) fn discount(&mut self) {
+        if std::mem::take(&mut self.counts_as_load) {
+            lock(&self.target.0.connections).load[self.reactor] -= 1;
+        }
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        self.discount();
+        lock(&self.target.0.connections).all.remove(self.key);
+        self.target.0.departures.notify(usize::MAX);
+    }
+}

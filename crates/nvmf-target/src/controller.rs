@@ -1,0 +1,182 @@
+//! A controller: one host's association with a subsystem, shared by its queues on any reactors.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use nvme_spec::event::{AsyncEvent, config};
+use nvme_spec::log::ErrorEntry;
+use nvme_spec::register::{Cc, ShutdownStatus};
+use nvme_spec::{Command, Nqn, Status};
+
+use crate::connection::{CloseReason, Signal};
+use crate::limits::{ERROR_LOG_ENTRIES, MAX_IO_QUEUES};
+use crate::listener::Listener;
+use crate::subsystem::Subsystem;
+use crate::sync::lock;
+
+pub(crate) struct Controller {
+    pub(crate) id: u16,
+    pub(crate) host: Nqn,
+    pub(crate) host_id: [u8; 16],
+    pub(crate) listener: Listener,
+    state: Mutex<State>,
+}
+
+pub(crate) struct State {
+    /// By queue id. A queue stays here until its I/O has ended.
+    pub(crate) queues: BTreeMap<u16, Arc<Signal>>,
+    pub(crate) cc: Cc,
+    pub(crate) shutdown: ShutdownStatus,
+    /// Counts resets, so that a shutdown that one overtook does not complete.
+    pub(crate) resets: u64,
+    pub(crate) fatal: bool,
+    pub(crate) keep_alive_ms: u32,
+    pub(crate) settings: Settings,
+    pub(crate) errors: VecDeque<ErrorEntry>,
+    pub(crate) error_count: u64,
+}
+
+/// What a reset puts back to its default.
+#[derive(Default)]
+pub(crate) struct Settings {
+    /// Set by the first Number of Queues.
+    pub(crate) granted_queues: Option<u16>,
+    pub(crate) event_config: u32,
+    /// Features that are only remembered, by feature id.
+    pub(crate) remembered: BTreeMap<u8, u32>,
+    pub(crate) changed_namespaces: BTreeSet<u32>,
+    pub(crate) notice: Notice,
+}
+
+/// A controller has one kind of notice: about namespaces, or about discovery.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Notice {
+    #[default]
+    None,
+    Due(AsyncEvent),
+    /// No more are sent until the host has read the log.
+    Sent,
+}
+
+impl State {
+    pub(crate) fn is_ready(&self) -> bool {
+        let alive = self.queues.get(&0).is_some_and(|admin| !admin.is_closing());
+        alive && self.cc.en() && self.shutdown == ShutdownStatus::NONE && !self.fatal
+    }
+
+    pub(crate) fn io_queues(&self) -> impl Iterator<Item = &Arc<Signal>> {
+        self.queues.range(1..).map(|(_, signal)| signal)
+    }
+
+    pub(crate) fn max_qid(&self) -> u16 {
+        self.settings.granted_queues.unwrap_or(MAX_IO_QUEUES)
+    }
+
+    pub(crate) fn close_io_queues(&self, reason: CloseReason) {
+        self.io_queues().for_each(|queue| queue.close(reason));
+    }
+
+    fn notify(&mut self, event: AsyncEvent) {
+        if self.settings.notice == Notice::None {
+            self.settings.notice = Notice::Due(event);
+            self.queues.get(&0).into_iter().for_each(|admin| admin.raise());
+        }
+    }
+
+    /// The event to report now, if the host has asked for its kind.
+    pub(crate) fn take_event(&mut self) -> Option<AsyncEvent> {
+        let Notice::Due(event) = self.settings.notice else { return None };
+        let wanted = config::NAMESPACE_ATTRIBUTE | config::DISCOVERY_LOG_CHANGE;
+        (self.settings.event_config & wanted != 0).then(|| {
+            self.settings.notice = Notice::Sent;
+            event
+        })
+    }
+}
+
+impl Controller {
+    pub(crate) fn new(
+        id: u16,
+        host: Nqn,
+        host_id: [u8; 16],
+        listener: Listener,
+        keep_alive_ms: u32,
+    ) -> Self {
+        let state = State {
+            queues: BTreeMap::new(),
+            cc: Cc::new(),
+            shutdown: ShutdownStatus::NONE,
+            resets: 0,
+            fatal: false,
+            keep_alive_ms,
+            settings: Settings::default(),
+            errors: VecDeque::new(),
+            error_count: 0,
+        };
+        Self { id, host, host_id, listener, state: Mutex::new(state) }
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    pub(crate) fn disconnect(&self, reason: CloseReason) {
+        self.state().queues.values().for_each(|queue| queue.close(reason));
+    }
+
+    pub(crate) fn alert_io_queues(&self) {
+        self.state().io_queues().for_each(|queue| queue.raise());
+    }
+
+    pub(crate) fn note_namespace_change(&self, nsid: u32) {
+        let mut state = self.state();
+        state.settings.changed_namespaces.insert(nsid);
+        state.notify(AsyncEvent::NAMESPACE_CHANGED);
+    }
+
+    pub(crate) fn note_discovery_change(&self) {
+        self.state().notify(AsyncEvent::DISCOVERY_CHANGED);
+    }
+
+    /// Enters a disk's failure in the error log, and says whether it is the first.
+    pub(crate) fn log_error(&self, qid: u16, command: &Command, status: Status) -> bool {
+        let mut state = self.state();
+        state.error_count += 1;
+        let entry = ErrorEntry {
+            error_count: state.error_count.into(),
+            sqid: qid.into(),
+            cid: command.cid,
+            status_phase: status.to_wire().into(),
+            parameter_location: u16::MAX.into(),
+            lba: command.slba().into(),
+            nsid: command.nsid,
+            ..ErrorEntry::default()
+        };
+        state.errors.truncate(ERROR_LOG_ENTRIES - 1);
+        state.errors.push_front(entry);
+        state.error_count == 1
+    }
+}
+
+/// One queue's place in a controller. The controller goes with its last queue.
+pub(crate) struct Membership {
+    pub(crate) subsystem: Subsystem,
+    pub(crate) controller: Arc<Controller>,
+    pub(crate) qid: u16,
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let mut subsystem = self.subsystem.state();
+        let mut controller = self.controller.state();
+        controller.queues.remove(&self.qid);
+        if self.qid == 0 {
+            controller.close_io_queues(CloseReason::AdminQueueLost);
+        }
+        if controller.queues.is_empty() {
+            subsystem.controllers.remove(&self.controller.id);
+        }
+        drop((controller, subsystem));
+        self.subsystem.0.departures.notify(usize::MAX);
+    }
+}

@@ -1,0 +1,47 @@
+//! An NVMe 2.0 over Fabrics target.
+//!
+//! A [`Target`] has [`Subsystem`]s, which serve disks as namespaces to the hosts that they allow,
+//! through the [`Listener`]s that they are given. A transport crate, such as `nvmf-tcp`, makes the
+//! listeners. Everything can be changed from any thread, under load.
+//!
+//! ```
+//! use bdev_core::{Disk, NullDisk};
+//! use nvmf_target::{SubsystemOptions, Target};
+//! use reactor_runtime::{Options, Placement, Runtime};
+//!
+//! let runtime = Runtime::start(&Placement::Unpinned(1), &Options::new())?;
+//! let target = Target::new(runtime.reactors());
+//! let subsystem = target.add_subsystem("nqn.2026-12.com.example:one", &SubsystemOptions::new())?;
+//! let nsid = subsystem.add_namespace(&Disk::new("null0", NullDisk::new(4096, 1000))?, None)?;
+//! assert_eq!(nsid, 1);
+//! subsystem.allow_host("nqn.2026-12.com.example:client")?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod admin;
+mod connection;
+mod controller;
+mod error;
+mod limits;
+mod listener;
+mod namespace;
+mod queue;
+mod subsystem;
+mod sync;
+mod target;
+
+pub use error::Error;
+pub use listener::Listener;
+pub use subsystem::{Subsystem, SubsystemOptions};
+pub use target::Target;
+
+/// For Millrace's transports. Nothing here is covered by the compatibility promise.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::connection::{Admission, CloseReason};
+    pub use crate::limits::{MAX_NSID, MAX_TRANSFER, STALL_TIMEOUT};
+    pub use crate::listener::{Acceptor, Port};
+    pub use crate::queue::{Data, Overrun, Payload, Queue, Tag, Work};
+}

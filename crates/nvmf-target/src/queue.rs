@@ -1,0 +1,323 @@
+//! One connection's commands, from arrival to response, whatever the transport.
+//!
+//! A transport feeds commands to [`Queue::receive`], polls the queue, and carries out the [`Work`]
+//! that it asks for. A command goes through those of these stages that it needs: waiting for memory,
+//! fetching its data, running, and responding.
+
+mod admin;
+mod connect;
+mod fused;
+mod inbox;
+mod memory;
+mod namespaces;
+mod nvm;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use nvme_spec::fabrics::SQHD_DISABLED;
+use nvme_spec::{Command, Completion, Status};
+use reactor_runtime::time::{self, Sleep};
+use slab::Slab;
+
+use self::connect::Connecting;
+use self::fused::Fusion;
+use self::inbox::{Done, Inbox};
+pub use self::memory::Payload;
+use self::memory::{Charge, Memory};
+use self::namespaces::{Attached, Namespaces};
+use crate::connection::{Admission, CloseReason};
+use crate::controller::Membership;
+use crate::limits::{CONNECT_TIMEOUT, MAX_EVENT_REQUESTS};
+
+/// Names a command while it is in a queue. It is less than the queue's depth and a few.
+pub type Tag = u16;
+
+/// A command's data, as its transport found it.
+#[derive(Debug)]
+pub enum Data {
+    /// It came with the command, in a buffer from [`Queue::inline_buffer`].
+    Inline(Payload),
+    /// The host has this many bytes to fetch, or room for this many.
+    Remote(usize),
+    /// Its description is wrong, or it arrived damaged.
+    Invalid(Status),
+}
+
+/// Something for the transport to do.
+#[derive(Debug)]
+#[expect(missing_docs, reason = "the variants say it")]
+pub enum Work {
+    /// Fill `payload` from the host, and pass it to [`Queue::fetched`].
+    Fetch { tag: Tag, cid: u16, payload: Payload },
+    /// Send `payload` and then `completion`, and call [`Queue::retire`].
+    Respond { completion: Completion, payload: Option<Payload> },
+}
+
+/// The host has sent more commands than its queue holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Overrun;
+
+enum Role {
+    Unconnected,
+    Connecting(Connecting),
+    Admin(Membership),
+    Io(Membership),
+}
+
+struct Request {
+    command: Command,
+    /// The instance of the namespace that it was checked against.
+    instance: u64,
+    fusion: Fusion,
+    /// What it holds while a disk has its buffer.
+    running: Option<(Rc<Attached>, Option<Charge>)>,
+}
+
+/// The target's end of a submission and completion queue pair.
+pub struct Queue {
+    requests: Slab<Request>,
+    work: VecDeque<Work>,
+    /// Commands whose response has not left the transport.
+    outstanding: usize,
+    /// Commands that a disk or a task has.
+    running: usize,
+    entries: u16,
+    /// SQHD. Commands leave the submission queue as they arrive.
+    head: u16,
+    flow_control: bool,
+    inbox: Rc<Inbox>,
+    memory: Memory,
+    namespaces: Namespaces,
+    /// The first half of a fused pair, if it was the latest command.
+    unpaired: Option<Tag>,
+    event_requests: Vec<Tag>,
+    /// By role: for Connect, for Keep Alive, or for the second half of a fused pair.
+    deadline: Option<Sleep>,
+    // These go last, since others take their going to mean that all the above has.
+    role: Role,
+    connection: Admission,
+}
+
+impl Queue {
+    /// A queue that awaits Connect, on the reactor that `connection` names.
+    pub fn new(connection: Admission) -> Self {
+        Self {
+            requests: Slab::new(),
+            work: VecDeque::new(),
+            outstanding: 0,
+            running: 0,
+            entries: 2,
+            head: 0,
+            flow_control: true,
+            inbox: Rc::default(),
+            memory: Memory::new(),
+            namespaces: Namespaces::default(),
+            unpaired: None,
+            event_requests: Vec::new(),
+            deadline: Some(time::sleep(CONNECT_TIMEOUT)),
+            role: Role::Unconnected,
+            connection,
+        }
+    }
+
+    /// Whether the host has turned off SQ flow control, and so needs no SQHD.
+    #[inline]
+    pub fn flow_control_is_off(&self) -> bool {
+        !self.flow_control
+    }
+
+    /// Whether commands that arrive now would only pile up. A transport that owes the queue no
+    /// fetch should stop receiving.
+    #[inline]
+    pub fn is_congested(&self) -> bool {
+        self.memory.is_congested()
+    }
+
+    /// Room for the `len` bytes that come in `command`'s capsule, or `None` if it may not have so
+    /// many. This never waits.
+    #[inline]
+    pub fn inline_buffer(&mut self, command: &Command, len: usize) -> Option<Payload> {
+        let for_io = matches!(self.role, Role::Io(_)) && !command.is_fabrics();
+        let limit = if for_io {
+            self.connection.listener.0.port.in_capsule_len
+        } else {
+            nvme_spec::tcp::ADMIN_IN_CAPSULE_LEN
+        };
+        if len > limit {
+            return None;
+        }
+        let pooled =
+            if for_io && nvm::stores_its_data(command) { self.memory.try_take(len) } else { None };
+        Some(pooled.unwrap_or_else(|| Payload::on_heap(vec![0; len])))
+    }
+
+    /// Takes the host's next command.
+    #[inline]
+    pub fn receive(&mut self, command: &Command, data: Data) -> Result<(), Overrun> {
+        if self.outstanding >= usize::from(self.entries) + MAX_EVENT_REQUESTS {
+            return Err(Overrun);
+        }
+        self.outstanding += 1;
+        self.head = if self.head + 1 >= self.entries { 0 } else { self.head + 1 };
+        let request =
+            Request { command: *command, instance: 0, fusion: Fusion::None, running: None };
+        let tag = self.requests.insert(request) as Tag;
+        match self.role {
+            Role::Io(_) => self.begin_io(tag, data),
+            Role::Admin(_) => self.begin_admin(tag, data),
+            Role::Unconnected | Role::Connecting(_) => self.begin_connect(tag, data),
+        }
+        Ok(())
+    }
+
+    /// Answers a [`Work::Fetch`].
+    pub fn fetched(&mut self, tag: Tag, payload: Result<Payload, Status>) {
+        // Only a Connect's data is fetched before there is a role.
+        if self.command(tag).is_fabrics() {
+            self.begin_connect(tag, payload.map_or_else(Data::Invalid, Data::Inline));
+        } else {
+            self.data_arrived(tag, payload);
+        }
+    }
+
+    /// The next thing for the transport to do.
+    #[inline]
+    pub fn next_work(&mut self) -> Option<Work> {
+        self.work.pop_front()
+    }
+
+    /// Says that `count` responses no longer hold anything, before the host can have seen them.
+    #[inline]
+    pub fn retire(&mut self, count: usize) {
+        self.outstanding -= count;
+    }
+
+    /// Acts on whatever has happened, which may make work. When it is ready, the connection must
+    /// close. It must always be polled by the same task, and again after commands have been received.
+    #[inline]
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
+        if self.connection.signal.is_raised()
+            && let Some(reason) = self.read_mail(cx)
+        {
+            return Poll::Ready(reason);
+        }
+        self.poll_connecting(cx);
+        self.collect(cx);
+        while let Poll::Ready((tag, granted)) = self.memory.poll_grant(cx) {
+            self.memory_granted(tag, granted);
+        }
+        if self.deadline.as_mut().is_some_and(|deadline| Pin::new(deadline).poll(cx).is_ready()) {
+            self.deadline = None;
+            match self.role {
+                Role::Io(_) => self.abandon_unpaired(),
+                Role::Admin(_) => return Poll::Ready(CloseReason::KeepAliveExpired),
+                _ => return Poll::Ready(CloseReason::ConnectTimeout),
+            }
+        }
+        Poll::Pending
+    }
+
+    /// Drops the commands that have not started. The future waits for those that have, and until it
+    /// is done the same host's new I/O queues are held back, so that no old write lands on a new one.
+    pub fn close(mut self, cause: &dyn fmt::Display) -> impl Future<Output = ()> + use<> {
+        self.connection.signal.close(CloseReason::TransportEnded);
+        self.memory.stop_waiting();
+        self.work.clear();
+        match &self.role {
+            Role::Admin(member) => {
+                member.controller.disconnect(CloseReason::AdminQueueLost);
+                connect::log_controller(member, format_args!("has gone: {cause}"));
+            }
+            Role::Connecting(_) => self.role = Role::Unconnected,
+            _ => tracing::debug!("the connection from {} has ended: {cause}", self.connection.peer),
+        }
+        poll_fn(move |cx| {
+            // Answers any aborts, and lets a removed namespace go while another's disk is slow.
+            self.connection.signal.collect(cx.waker());
+            self.namespaces = Namespaces::default();
+            self.collect(cx);
+            self.work.clear();
+            if self.running == 0 { Poll::Ready(()) } else { Poll::Pending }
+        })
+    }
+
+    #[cold]
+    fn read_mail(&mut self, cx: &mut Context<'_>) -> Option<CloseReason> {
+        let (close, aborts) = self.connection.signal.collect(cx.waker());
+        match &self.role {
+            _ if close.is_some() => {}
+            Role::Io(member) => self.namespaces.forget_removed(&member.subsystem),
+            _ => self.report_events(),
+        }
+        for (cid, aborted) in aborts {
+            if self.abort(cid) {
+                // The admin queue may have gone meanwhile.
+                let _ = aborted.send(());
+            }
+        }
+        close
+    }
+
+    #[inline]
+    fn collect(&mut self, cx: &mut Context<'_>) {
+        while let Some((tag, done)) = self.inbox.take(cx) {
+            self.running -= 1;
+            match done {
+                Done::Io(io, result) => self.io_done(tag, io, result),
+                Done::Disk(result) => self.disk_done(tag, result, None),
+                Done::Status(status, result) => self.respond(tag, status, result, None),
+            }
+        }
+    }
+
+    /// Has a task carry out the command.
+    fn run_task(&mut self, tag: Tag, task: impl Future<Output = Done> + 'static) {
+        self.running += 1;
+        let inbox = self.inbox.clone();
+        reactor_runtime::spawn(async move { inbox.put(tag, task.await) }).detach();
+    }
+
+    #[inline]
+    fn command(&self, tag: Tag) -> &Command {
+        &self.requests[tag.into()].command
+    }
+
+    fn fetch(&mut self, tag: Tag, payload: Payload) {
+        self.work.push_back(Work::Fetch { tag, cid: self.command(tag).cid.get(), payload });
+    }
+
+    /// Fails a command. It is marked as not worth retrying, unless it was only unlucky.
+    #[cold]
+    fn fail(&mut self, tag: Tag, status: Status) {
+        let unlucky = matches!(
+            status,
+            Status::TRANSIENT_TRANSPORT_ERROR
+                | Status::COMMAND_INTERRUPTED
+                | Status::INTERNAL_ERROR
+                | Status::ABORTED_BY_REQUEST
+        );
+        self.respond(tag, if unlucky { status } else { status.with_dnr() }, 0, None);
+    }
+
+    #[inline]
+    fn respond(&mut self, tag: Tag, status: Status, result: u64, payload: Option<Payload>) {
+        let cid = self.requests.remove(tag.into()).command.cid.get();
+        let mut completion = Completion::new(cid, status).with_result(result);
+        completion.sqhd.set(if self.flow_control { self.head } else { SQHD_DISABLED });
+        if let Role::Io(member) = &self.role {
+            completion.sqid.set(member.qid);
+        }
+        self.work.push_back(Work::Respond { completion, payload });
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue").field("peer", &self.connection.peer).finish_non_exhaustive()
+    }
+}

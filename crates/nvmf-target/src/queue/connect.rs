@@ -1,0 +1,320 @@
+//! Connect, which makes a queue an admin queue of a new controller or an I/O queue of an old one.
+//!
+//! Hosts give up for good on a refusal that says not to retry, so only faults of their own say so.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use nvme_spec::fabrics::{
+    CNTLID_DYNAMIC, CNTLID_MAX, Connect, ConnectData, FabricsType, InvalidParameter, cattr,
+};
+use nvme_spec::{Nqn, Status};
+use reactor_runtime::time;
+use zerocopy::FromBytes;
+
+use super::memory::Payload;
+use super::{Data, Queue, Role, Tag};
+use crate::connection::Signal;
+use crate::controller::{Controller, Membership};
+use crate::limits::{ADMIN_QUEUE_DEPTH, FENCE_TIMEOUT, QUEUE_DEPTH};
+use crate::listener::Listener;
+use crate::subsystem::{self, Subsystem};
+use crate::sync::{lock, until};
+use crate::target::Target;
+
+pub(super) struct Connecting {
+    tag: Tag,
+    outcome: Pin<Box<dyn Future<Output = Result<Membership, Refusal>>>>,
+}
+
+struct Refusal {
+    status: Status,
+    result: u32,
+    reason: String,
+}
+
+impl Refusal {
+    fn new(status: Status, reason: impl ToString) -> Self {
+        Self { status, result: 0, reason: reason.to_string() }
+    }
+
+    fn parameter(which: InvalidParameter, reason: impl ToString) -> Self {
+        Self { result: which.into_bits(), ..Self::new(Status::CONNECT_INVALID_PARAMETERS, reason) }
+    }
+
+    fn for_good(self) -> Self {
+        Self { status: self.status.with_dnr(), ..self }
+    }
+}
+
+impl Queue {
+    pub(super) fn begin_connect(&mut self, tag: Tag, data: Data) {
+        let command = *self.command(tag);
+        if command.fabrics_type() != Some(FabricsType::CONNECT)
+            || !matches!(self.role, Role::Unconnected)
+        {
+            return self.fail(tag, Status::COMMAND_SEQUENCE_ERROR);
+        }
+        let data = match data {
+            Data::Inline(payload) => {
+                ConnectData::read_from_bytes(&payload).map_err(|_| Status::INVALID_SGL_LENGTH)
+            }
+            Data::Remote(ConnectData::SIZE) => {
+                return self.fetch(tag, Payload::on_heap(vec![0; ConnectData::SIZE]));
+            }
+            Data::Remote(_) => Err(Status::INVALID_SGL_LENGTH),
+            Data::Invalid(status) => Err(status),
+        };
+        match data {
+            Ok(data) => {
+                let own = &self.connection;
+                let (target, listener, signal) =
+                    (own.target.clone(), own.listener.clone(), own.signal.clone());
+                let applicant =
+                    Applicant { connect: command.into(), data, target, listener, signal };
+                self.role =
+                    Role::Connecting(Connecting { tag, outcome: Box::pin(applicant.join()) });
+            }
+            Err(status) => self.fail(tag, status),
+        }
+    }
+
+    #[inline]
+    pub(super) fn poll_connecting(&mut self, cx: &mut Context<'_>) {
+        if let Role::Connecting(Connecting { tag, outcome }) = &mut self.role
+            && let Poll::Ready(outcome) = outcome.as_mut().poll(cx)
+        {
+            let tag = *tag;
+            self.finish_connect(tag, outcome);
+        }
+    }
+
+    #[cold]
+    fn finish_connect(&mut self, tag: Tag, outcome: Result<Membership, Refusal>) {
+        let (connect, peer) = (Connect::from(*self.command(tag)), self.connection.peer);
+        let member = match outcome {
+            Ok(member) => member,
+            Err(Refusal { status, result, reason }) => {
+                tracing::warn!("refused a Connect from {peer}: {reason}");
+                self.role = Role::Unconnected;
+                return self.respond(tag, status, result.into(), None);
+            }
+        };
+        let cntlid = member.controller.id;
+        (self.entries, self.head) = (connect.sqsize_z.get() + 1, 1);
+        self.flow_control = connect.cattr & cattr::DISABLE_SQ_FLOW_CONTROL == 0;
+        if member.qid == 0 {
+            log_controller(&member, format_args!("has connected from {peer}"));
+            self.connection.discount();
+            self.role = Role::Admin(member);
+            self.restart_keep_alive();
+        } else {
+            self.memory.join(&member.controller.host, self.connection.target.0.reactors.len());
+            self.role = Role::Io(member);
+            self.deadline = None;
+        }
+        self.respond(tag, Status::SUCCESS, cntlid.into(), None);
+    }
+}
+
+/// Discovery controllers come and go too often to be news.
+pub(super) fn log_controller(member: &Membership, news: fmt::Arguments<'_>) {
+    let (host, id, subsystem) =
+        (&member.controller.host, member.controller.id, &member.subsystem.0.nqn);
+    if subsystem.is_discovery() {
+        tracing::debug!("host {host}, as discovery controller {id}, {news}");
+    } else {
+        tracing::info!("host {host}, as controller {id} of {subsystem}, {news}");
+    }
+}
+
+struct Applicant {
+    connect: Connect,
+    data: ConnectData,
+    target: Target,
+    listener: Listener,
+    signal: Arc<Signal>,
+}
+
+impl Applicant {
+    async fn join(self) -> Result<Membership, Refusal> {
+        let (name, host) = self.check().map_err(Refusal::for_good)?;
+        let found = match name.is_discovery() {
+            true => Some(self.target.0.discovery.clone()),
+            false => lock(&self.target.0.subsystems).get(&name).cloned(),
+        };
+        let missing = || {
+            Refusal::parameter(InvalidParameter::SUBNQN, format!("there is no subsystem {name}"))
+        };
+        let subsystem = found.ok_or_else(missing)?;
+        let qid = self.connect.qid.get();
+        let controller = if qid == 0 {
+            self.create_controller(&subsystem, host)?
+        } else {
+            // If the wait runs out, the last attempt says why.
+            let mut outcome = self.join_controller(&subsystem, &host);
+            let settled = || {
+                if matches!(outcome, Err(Obstacle::Passing(_))) {
+                    outcome = self.join_controller(&subsystem, &host);
+                }
+                !matches!(outcome, Err(Obstacle::Passing(_)))
+            };
+            let _ = time::timeout(FENCE_TIMEOUT, until(&subsystem.0.departures, settled)).await;
+            outcome.map_err(|(Obstacle::Passing(refusal) | Obstacle::Lasting(refusal))| refusal)?
+        };
+        Ok(Membership { subsystem, controller, qid })
+    }
+
+    /// The checks that depend on nothing but the command. Returns the subsystem's and the host's names.
+    fn check(&self) -> Result<(Nqn, Nqn), Refusal> {
+        let (connect, data) = (&self.connect, &self.data);
+        if connect.recfmt != 0 {
+            return Err(Refusal::new(
+                Status::CONNECT_INCOMPATIBLE_FORMAT,
+                "its record format is not 0",
+            ));
+        }
+        let name = |field, which| {
+            Nqn::from_wire(field)
+                .map_err(|error| Refusal::parameter(which, format!("an NQN is not valid: {error}")))
+        };
+        let names = (
+            name(&data.subnqn, InvalidParameter::SUBNQN)?,
+            name(&data.hostnqn, InvalidParameter::HOSTNQN)?,
+        );
+        let most = if connect.qid == 0 { ADMIN_QUEUE_DEPTH } else { QUEUE_DEPTH };
+        if !(1..most).contains(&connect.sqsize_z.get()) {
+            Err(Refusal::parameter(
+                InvalidParameter::SQSIZE,
+                format!("a queue must have from 2 to {most} entries"),
+            ))
+        } else if connect.qid == 0 && data.cntlid != CNTLID_DYNAMIC {
+            Err(Refusal::parameter(InvalidParameter::CNTLID, "controllers are only made on demand"))
+        } else if connect.qid != 0 && names.0.is_discovery() {
+            Err(Refusal::parameter(
+                InvalidParameter::QID,
+                "a discovery controller has no I/O queues",
+            ))
+        } else {
+            Ok(names)
+        }
+    }
+
+    fn check_access(
+        &self,
+        subsystem: &Subsystem,
+        state: &subsystem::State,
+        host: &Nqn,
+    ) -> Result<(), Refusal> {
+        let (name, address) = (&subsystem.0.nqn, self.listener.address());
+        if !name.is_discovery() && !state.listeners.contains(&self.listener) {
+            Err(Refusal::parameter(
+                InvalidParameter::SUBNQN,
+                format!("{name} does not listen on {address}"),
+            ))
+        } else if !state.allows(host) {
+            Err(Refusal::new(
+                Status::CONNECT_INVALID_HOST,
+                format!("{name} does not allow host {host}"),
+            )
+            .for_good())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn create_controller(
+        &self,
+        subsystem: &Subsystem,
+        host: Nqn,
+    ) -> Result<Arc<Controller>, Refusal> {
+        let mut state = subsystem.state();
+        self.check_access(subsystem, &state, &host)?;
+        // Going round keeps a late I/O Connect for a dead controller from joining a new one.
+        let mut ids = (state.last_cntlid + 1..=CNTLID_MAX).chain(1..=state.last_cntlid);
+        let id = ids.find(|id| !state.controllers.contains_key(id));
+        let id = id.ok_or_else(|| {
+            Refusal::new(Status::CONNECT_CONTROLLER_BUSY, "every controller id is in use")
+        })?;
+        let controller = Controller::new(
+            id,
+            host,
+            self.data.hostid,
+            self.listener.clone(),
+            self.connect.kato.get(),
+        );
+        controller.state().queues.insert(0, self.signal.clone());
+        state.last_cntlid = id;
+        Ok(state.controllers.entry(id).or_insert(Arc::new(controller)).clone())
+    }
+
+    fn join_controller(
+        &self,
+        subsystem: &Subsystem,
+        host: &Nqn,
+    ) -> Result<Arc<Controller>, Obstacle> {
+        let (state, qid, id) = (subsystem.state(), self.connect.qid.get(), self.data.cntlid.get());
+        self.check_access(subsystem, &state, host)?;
+        let own = |controller: &&Arc<Controller>| {
+            controller.host == *host && controller.listener == self.listener
+        };
+        let unknown = || {
+            Refusal::parameter(
+                InvalidParameter::CNTLID,
+                format!("host {host} has no controller {id}"),
+            )
+        };
+        let controller = state.controllers.get(&id).filter(own).ok_or_else(unknown)?;
+        // Some hosts give their identifier only on the admin queue.
+        if ![controller.host_id, [0; 16]].contains(&self.data.hostid) {
+            return Err(Refusal::parameter(
+                InvalidParameter::HOSTID,
+                "its host identifier has changed",
+            )
+            .for_good()
+            .into());
+        }
+        // The host will now repeat the writes that it saw no answer to.
+        let draining = |other: &Arc<Controller>| {
+            other.host == *host && other.state().io_queues().any(|queue| queue.is_closing())
+        };
+        if state.controllers.values().any(draining) {
+            let reason = format!("a disk has yet to finish the earlier commands of host {host}");
+            return Err(Obstacle::Passing(Refusal::new(Status::CONNECT_CONTROLLER_BUSY, reason)));
+        }
+        let mut registers = controller.state();
+        if !registers.is_ready() {
+            return Err(Refusal::new(
+                Status::COMMAND_SEQUENCE_ERROR,
+                format!("controller {id} is not enabled"),
+            )
+            .into());
+        }
+        if qid > registers.max_qid() {
+            let reason =
+                format!("queue {qid} is past the {} that were granted", registers.max_qid());
+            return Err(Refusal::parameter(InvalidParameter::QID, reason).into());
+        }
+        // The host may have closed it, on a reactor that has yet to notice.
+        if registers.queues.contains_key(&qid) {
+            let reason = format!("controller {id} already has a queue {qid}");
+            return Err(Obstacle::Passing(Refusal::new(Status::COMMAND_SEQUENCE_ERROR, reason)));
+        }
+        registers.queues.insert(qid, self.signal.clone());
+        Ok(controller.clone())
+    }
+}
+
+enum Obstacle {
+    /// It may go when a queue does.
+    Passing(Refusal),
+    Lasting(Refusal),
+}
+
+impl From<Refusal> for Obstacle {
+    fn from(refusal: Refusal) -> Self {
+        Self::Lasting(refusal)
+    }
+}

@@ -1,0 +1,279 @@
+//! Buffers for commands' data.
+//!
+//! Blocks live in the reactor's pool, of which each host may hold a bounded share. Everything else
+//! (Connect data, admin data, discard ranges) is small and lives on the heap, so an empty pool never
+//! stops a host from connecting or staying alive.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, VecDeque};
+use std::fmt;
+use std::ops::{Deref, DerefMut, Range};
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::task::{Context, Poll, Waker, ready};
+
+use dma_buffer::{Alloc, AllocError, Buf, Pool};
+use nvme_spec::Nqn;
+
+use super::Tag;
+
+/// One host's share, over all reactors, is the budget divided by this.
+const SHARES: usize = 4;
+/// How much in-capsule data may wait on the heap before the transport is asked to pause.
+const SPILL_LIMIT: usize = 256 << 10;
+
+/// A command's data.
+pub struct Payload(Bytes);
+
+enum Bytes {
+    Pooled(Buf, Charge),
+    Heap(Vec<u8>),
+}
+
+impl Payload {
+    pub(super) fn on_heap(bytes: Vec<u8>) -> Self {
+        Self(Bytes::Heap(bytes))
+    }
+
+    #[inline]
+    pub(super) fn pooled(buf: Buf, charge: Charge) -> Self {
+        Self(Bytes::Pooled(buf, charge))
+    }
+
+    /// The buffer and its charge, or the bytes if they are on the heap.
+    #[inline]
+    pub(super) fn into_pooled(self) -> Result<(Buf, Charge), Vec<u8>> {
+        match self.0 {
+            Bytes::Pooled(buf, charge) => Ok((buf, charge)),
+            Bytes::Heap(bytes) => Err(bytes),
+        }
+    }
+
+    /// Drops all but `range`.
+    pub fn keep(&mut self, range: Range<usize>) {
+        self.copy_within(range.clone(), 0);
+        match &mut self.0 {
+            Bytes::Pooled(buf, _) => buf.set_len(range.len()),
+            Bytes::Heap(bytes) => bytes.truncate(range.len()),
+        }
+    }
+}
+
+impl Deref for Payload {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &self.0 {
+            Bytes::Pooled(buf, _) => buf,
+            Bytes::Heap(bytes) => bytes,
+        }
+    }
+}
+
+impl DerefMut for Payload {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match &mut self.0 {
+            Bytes::Pooled(buf, _) => buf,
+            Bytes::Heap(bytes) => bytes,
+        }
+    }
+}
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Payload({} bytes)", self.len())
+    }
+}
+
+/// What one host holds of the pool on one reactor, over all its queues there.
+#[derive(Default)]
+struct Share {
+    limit: usize,
+    held: Cell<usize>,
+    /// The queues that wait for room, each with its number.
+    line: RefCell<VecDeque<(u64, Waker)>>,
+    members: Cell<u64>,
+}
+
+impl Share {
+    /// A host that holds nothing may always have one buffer, however large.
+    #[inline]
+    fn charge(self: &Rc<Self>, len: usize) -> Option<Charge> {
+        let (held, bytes) = (self.held.get(), len.next_power_of_two().max(Buf::ALIGN));
+        (held == 0 || held + bytes <= self.limit).then(|| {
+            self.held.set(held + bytes);
+            Charge { share: self.clone(), bytes }
+        })
+    }
+
+    #[inline]
+    fn wake_first(&self) {
+        if let Some((_, waker)) = self.line.borrow().front() {
+            waker.wake_by_ref();
+        }
+    }
+}
+
+/// Part of a host's share, given back on drop.
+pub(super) struct Charge {
+    share: Rc<Share>,
+    bytes: usize,
+}
+
+impl Drop for Charge {
+    #[inline]
+    fn drop(&mut self) {
+        self.share.held.set(self.share.held.get() - self.bytes);
+        self.share.wake_first();
+    }
+}
+
+#[derive(Default)]
+struct Shares(RefCell<HashMap<Nqn, Weak<Share>>>);
+
+/// A buffer, at last.
+pub(super) enum Granted {
+    Empty(Payload),
+    /// It holds the data that waited on the heap.
+    Filled(Payload),
+    Refused(AllocError),
+}
+
+struct Waiter {
+    tag: Tag,
+    len: usize,
+    spilled: Option<Vec<u8>>,
+}
+
+/// One queue's access to the pool. Its commands get their buffers in order.
+pub(super) struct Memory {
+    pool: Pool,
+    share: Rc<Share>,
+    number: u64,
+    waiting: VecDeque<Waiter>,
+    spilled: usize,
+    /// The first waiter has its charge, and waits for the pool.
+    allocating: Option<(Charge, Alloc)>,
+}
+
+impl Memory {
+    pub(super) fn new() -> Self {
+        let (pool, share) = (reactor_runtime::pool(), Rc::default());
+        Self { pool, share, number: 0, waiting: VecDeque::new(), spilled: 0, allocating: None }
+    }
+
+    pub(super) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// Charges this queue's buffers to `host` from now on.
+    pub(super) fn join(&mut self, host: &Nqn, reactors: usize) {
+        let shares = reactor_runtime::internal::local(Rc::<Shares>::default);
+        let mut shares = shares.0.borrow_mut();
+        self.share = shares.get(host).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let limit = self.pool.usage().budget / SHARES / reactors;
+            let share = Rc::new(Share { limit, ..Share::default() });
+            shares.retain(|_, share| share.strong_count() > 0);
+            shares.insert(host.clone(), Rc::downgrade(&share));
+            share
+        });
+        self.number = self.share.members.replace(self.share.members.get() + 1);
+    }
+
+    #[inline]
+    pub(super) fn is_congested(&self) -> bool {
+        self.spilled > SPILL_LIMIT
+    }
+
+    /// A buffer, if there is one and taking it overtakes nobody.
+    #[inline]
+    pub(super) fn try_take(&mut self, len: usize) -> Option<Payload> {
+        if !self.waiting.is_empty() || !self.share.line.borrow().is_empty() {
+            return None;
+        }
+        let charge = self.share.charge(len)?;
+        Some(Payload::pooled(self.pool.try_alloc(len).ok()?, charge))
+    }
+
+    /// Queues a command for a buffer, into which `spilled` will be copied.
+    #[cold]
+    pub(super) fn wait(&mut self, tag: Tag, len: usize, spilled: Option<Vec<u8>>) {
+        self.spilled += spilled.as_ref().map_or(0, Vec::len);
+        self.waiting.push_back(Waiter { tag, len, spilled });
+    }
+
+    #[inline]
+    pub(super) fn poll_grant(&mut self, cx: &mut Context<'_>) -> Poll<(Tag, Granted)> {
+        let Some(&Waiter { tag, len, .. }) = self.waiting.front() else { return Poll::Pending };
+        let (charge, mut alloc) = match self.allocating.take() {
+            Some(allocating) => allocating,
+            None => (ready!(self.poll_charge(cx, len)), self.pool.alloc(len)),
+        };
+        let Poll::Ready(buf) = Pin::new(&mut alloc).poll(cx) else {
+            self.allocating = Some((charge, alloc));
+            return Poll::Pending;
+        };
+        let granted = match (buf, self.remove(0)) {
+            (Err(error), _) => Granted::Refused(error),
+            (Ok(buf), None) => Granted::Empty(Payload::pooled(buf, charge)),
+            (Ok(mut buf), Some(spilled)) => {
+                buf.copy_from_slice(&spilled);
+                Granted::Filled(Payload::pooled(buf, charge))
+            }
+        };
+        Poll::Ready((tag, granted))
+    }
+
+    /// The host's queues take turns, one command each.
+    fn poll_charge(&self, cx: &mut Context<'_>, len: usize) -> Poll<Charge> {
+        let mut line = self.share.line.borrow_mut();
+        if !line.iter().any(|(number, _)| *number == self.number) {
+            line.push_back((self.number, cx.waker().clone()));
+        }
+        let first = line[0].0 == self.number;
+        drop(line);
+        let Some(charge) = first.then(|| self.share.charge(len)).flatten() else {
+            return Poll::Pending;
+        };
+        self.leave_line();
+        Poll::Ready(charge)
+    }
+
+    fn leave_line(&self) {
+        self.share.line.borrow_mut().retain(|(number, _)| *number != self.number);
+        self.share.wake_first();
+    }
+
+    fn remove(&mut self, index: usize) -> Option<Vec<u8>> {
+        let spilled = self.waiting.remove(index)?.spilled?;
+        self.spilled -= spilled.len();
+        Some(spilled)
+    }
+
+    /// Takes a command out of the queue, and says whether it was there.
+    pub(super) fn cancel(&mut self, tag: Tag) -> bool {
+        let Some(index) = self.waiting.iter().position(|waiter| waiter.tag == tag) else {
+            return false;
+        };
+        self.remove(index);
+        if index == 0 {
+            self.allocating = None;
+            self.leave_line();
+        }
+        true
+    }
+
+    pub(super) fn stop_waiting(&mut self) {
+        self.waiting.clear();
+        (self.spilled, self.allocating) = (0, None);
+        self.leave_line();
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.leave_line();
+    }
+}

@@ -1,0 +1,318 @@
+//! The commands of an I/O queue.
+
+use std::rc::Rc;
+
+use bdev_core::{Io, IoError, Op};
+use nvme_spec::{Command, DsmRange, Fuse, Nsid, NvmOpcode, Psdt, Status, StatusType};
+use zerocopy::FromBytes;
+
+use super::fused::Fusion;
+use super::inbox::Done;
+use super::memory::{Granted, Payload};
+use super::namespaces::Attached;
+use super::{Data, Queue, Role, Tag};
+use crate::controller::Membership;
+use crate::error::Error;
+use crate::limits::max_transfer;
+use crate::namespace;
+
+/// Whether `command`'s data goes to a disk as it is, and so belongs in the pool.
+#[inline]
+pub(super) fn stores_its_data(command: &Command) -> bool {
+    matches!(command.nvm_opcode(), NvmOpcode::WRITE | NvmOpcode::COMPARE)
+        && command.fuse() == Fuse::NONE
+}
+
+impl Role {
+    #[inline]
+    fn io_member(&self) -> &Membership {
+        match self {
+            Self::Io(member) => member,
+            _ => unreachable!("only an I/O queue runs I/O commands"),
+        }
+    }
+}
+
+impl Queue {
+    #[inline]
+    pub(super) fn begin_io(&mut self, tag: Tag, data: Data) {
+        let command = self.command(tag);
+        if command.fuse() != Fuse::NONE {
+            return self.begin_fused(tag, data);
+        }
+        let opcode = command.nvm_opcode();
+        if self.unpaired.is_some() {
+            self.abandon_unpaired();
+        }
+        let begun = match opcode {
+            NvmOpcode::READ | NvmOpcode::WRITE | NvmOpcode::COMPARE => {
+                self.begin_transfer(tag, data)
+            }
+            NvmOpcode::FLUSH | NvmOpcode::WRITE_ZEROES => self.begin_without_data(tag),
+            NvmOpcode::DATASET_MANAGEMENT => self.begin_dataset_management(tag, data),
+            NvmOpcode::FABRICS => Err(admin_only(self.command(tag))),
+            _ => Err(Status::INVALID_OPCODE),
+        };
+        if let Err(status) = begun {
+            self.fail(tag, status);
+        }
+    }
+
+    /// Finds the command's namespace, and binds the command to it.
+    #[inline]
+    fn bind(&mut self, tag: Tag) -> Result<Rc<Attached>, Status> {
+        let request = &mut self.requests[tag.into()];
+        let attached =
+            self.namespaces.get(&self.role.io_member().subsystem, request.command.nsid())?;
+        request.instance = attached.instance;
+        Ok(attached)
+    }
+
+    /// Finds it again after a wait, during which it may have been removed or replaced.
+    pub(super) fn rebind(&mut self, tag: Tag) -> Result<Rc<Attached>, Status> {
+        let bound = self.requests[tag.into()].instance;
+        Some(self.bind(tag)?)
+            .filter(|attached| attached.instance == bound)
+            .ok_or(Status::INVALID_NAMESPACE)
+    }
+
+    /// Checks a read, write or compare against its data, and returns its length.
+    #[inline]
+    pub(super) fn check_transfer(
+        &mut self,
+        tag: Tag,
+        data: &Data,
+    ) -> Result<(Rc<Attached>, usize), Status> {
+        let attached = self.bind(tag)?;
+        let command = self.command(tag);
+        let len = (command.blocks() as usize) << attached.block_shift;
+        if len > max_transfer(self.memory.pool()) || command.psdt() == Psdt::PRP {
+            return Err(Status::INVALID_FIELD);
+        }
+        match data {
+            Data::Invalid(status) => Err(*status),
+            Data::Inline(_) if command.nvm_opcode() == NvmOpcode::READ => {
+                Err(Status::INVALID_SGL_TYPE)
+            }
+            Data::Inline(payload) if payload.len() == len => Ok((attached, len)),
+            Data::Remote(offered) if *offered == len => Ok((attached, len)),
+            _ => Err(Status::INVALID_SGL_LENGTH),
+        }
+    }
+
+    #[inline]
+    fn begin_transfer(&mut self, tag: Tag, data: Data) -> Result<(), Status> {
+        let (attached, len) = self.check_transfer(tag, &data)?;
+        match data {
+            Data::Inline(payload) => self.transfer(tag, attached, payload),
+            _ => match self.memory.try_take(len) {
+                Some(payload) if self.command(tag).nvm_opcode() == NvmOpcode::READ => {
+                    self.transfer(tag, attached, payload);
+                }
+                Some(payload) => self.fetch(tag, payload),
+                None => self.memory.wait(tag, len, None),
+            },
+        }
+        Ok(())
+    }
+
+    pub(super) fn memory_granted(&mut self, tag: Tag, granted: Granted) {
+        match granted {
+            Granted::Empty(payload) if self.command(tag).nvm_opcode() != NvmOpcode::READ => {
+                self.fetch(tag, payload)
+            }
+            Granted::Empty(payload) | Granted::Filled(payload) => {
+                self.data_arrived(tag, Ok(payload))
+            }
+            Granted::Refused(error) => {
+                tracing::error!("{error}");
+                self.fail(tag, Status::INTERNAL_ERROR);
+            }
+        }
+    }
+
+    /// The command's wait is over: it has its data, or for a read its buffer.
+    pub(super) fn data_arrived(&mut self, tag: Tag, payload: Result<Payload, Status>) {
+        if !matches!(self.requests[tag.into()].fusion, Fusion::None) {
+            return self.settle_half(tag, payload);
+        }
+        match payload.and_then(|payload| Ok((self.rebind(tag)?, payload))) {
+            Ok((attached, payload))
+                if self.command(tag).nvm_opcode() == NvmOpcode::DATASET_MANAGEMENT =>
+            {
+                self.deallocate(tag, attached, &payload);
+            }
+            Ok((attached, payload)) => self.transfer(tag, attached, payload),
+            Err(status) => self.fail(tag, status),
+        }
+    }
+
+    #[inline]
+    fn transfer(&mut self, tag: Tag, attached: Rc<Attached>, payload: Payload) {
+        let (buf, charge) = match payload.into_pooled() {
+            Ok(pooled) => pooled,
+            Err(spilled) => return self.memory.wait(tag, spilled.len(), Some(spilled)),
+        };
+        let request = &mut self.requests[tag.into()];
+        let command = &request.command;
+        let op = match command.nvm_opcode() {
+            NvmOpcode::READ => Op::Read,
+            NvmOpcode::WRITE => Op::Write,
+            _ => Op::Compare,
+        };
+        let mut io = attached.channel.io(op, command.slba(), command.blocks().into());
+        io.set_fua(command.fua());
+        io.push_buf(buf);
+        io.on_completion(self.inbox.clone(), tag.into());
+        attached.channel.submit(io);
+        request.running = Some((attached, Some(charge)));
+        self.running += 1;
+    }
+
+    fn begin_without_data(&mut self, tag: Tag) -> Result<(), Status> {
+        let command = *self.command(tag);
+        let is_flush = command.nvm_opcode() == NvmOpcode::FLUSH;
+        if is_flush && command.nsid() == Nsid::BROADCAST {
+            self.flush_all(tag);
+            return Ok(());
+        }
+        let attached = self.bind(tag)?;
+        let mut io = attached.channel.io(Op::Flush, 0, 0);
+        if !is_flush {
+            io.reuse(Op::WriteZeroes, command.slba(), command.blocks().into());
+            io.set_fua(command.fua());
+            io.set_may_unmap(command.deac());
+        }
+        io.on_completion(self.inbox.clone(), tag.into());
+        attached.channel.submit(io);
+        self.requests[tag.into()].running = Some((attached, None));
+        self.running += 1;
+        Ok(())
+    }
+
+    fn flush_all(&mut self, tag: Tag) {
+        let disks = self
+            .role
+            .io_member()
+            .subsystem
+            .namespaces()
+            .into_iter()
+            .map(|(_, disk)| disk)
+            .collect();
+        self.run_task(tag, async {
+            Done::Disk(namespace::flush(disks).await.map_err(|error| match error {
+                Error::Flush { cause, .. } => cause,
+                _ => IoError::Aborted,
+            }))
+        });
+    }
+
+    fn begin_dataset_management(&mut self, tag: Tag, data: Data) -> Result<(), Status> {
+        let attached = self.bind(tag)?;
+        // Linux offers room for all the ranges that there could be, however few there are.
+        let needed = self.command(tag).dsm_ranges() * DsmRange::SIZE;
+        match data {
+            Data::Inline(payload) if payload.len() >= needed => {
+                self.deallocate(tag, attached, &payload)
+            }
+            Data::Remote(offered) if offered >= needed => {
+                let len = offered.min(DsmRange::MAX_PER_COMMAND * DsmRange::SIZE);
+                self.fetch(tag, Payload::on_heap(vec![0; len]));
+            }
+            Data::Invalid(status) => return Err(status),
+            _ => return Err(Status::INVALID_SGL_LENGTH),
+        }
+        Ok(())
+    }
+
+    /// Checks every range before it touches any.
+    fn deallocate(&mut self, tag: Tag, attached: Rc<Attached>, data: &[u8]) {
+        let (command, info) = (*self.command(tag), attached.channel.disk().info());
+        let ranges = <[DsmRange]>::ref_from_prefix_with_elems(data, command.dsm_ranges());
+        let ranges = ranges.expect("the length has been checked").0.iter();
+        let ranges = ranges
+            .map(|range| (range.slba.get(), u64::from(range.nlb.get())))
+            .filter(|range| range.1 > 0);
+        if ranges.clone().any(|(lba, blocks)| lba.saturating_add(blocks) > info.blocks) {
+            return self.fail(tag, Status::LBA_OUT_OF_RANGE);
+        }
+        if command.dsm_deallocate() && info.read_only {
+            return self.fail(tag, Status::NAMESPACE_WRITE_PROTECTED);
+        }
+        // The command is only advice, so what the disk cannot do is no failure.
+        let wanted = ranges.filter(|_| command.dsm_deallocate() && info.unmap);
+        let unmaps: Vec<_> =
+            wanted.map(|(lba, blocks)| attached.channel.unmap(lba, blocks)).collect();
+        self.requests[tag.into()].running = Some((attached, None));
+        self.run_task(tag, async {
+            let mut result = Ok(());
+            for unmap in unmaps {
+                result = result.and(unmap.await);
+            }
+            Done::Disk(result)
+        });
+    }
+
+    #[inline]
+    pub(super) fn io_done(&mut self, tag: Tag, mut io: Io, result: Result<(), IoError>) {
+        let mut payload = None;
+        if io.op() == Op::Read && result.is_ok() {
+            let charge = self.requests[tag.into()].running.take().and_then(|(_, charge)| charge);
+            payload =
+                io.take_bufs().next().zip(charge).map(|(buf, charge)| Payload::pooled(buf, charge));
+        }
+        drop(io);
+        self.disk_done(tag, result, payload);
+    }
+
+    #[inline]
+    pub(super) fn disk_done(
+        &mut self,
+        tag: Tag,
+        result: Result<(), IoError>,
+        payload: Option<Payload>,
+    ) {
+        match result {
+            Ok(()) => self.respond(tag, Status::SUCCESS, 0, payload),
+            Err(error) => self.disk_failed(tag, error),
+        }
+    }
+
+    #[cold]
+    fn disk_failed(&mut self, tag: Tag, error: IoError) {
+        let command = self.command(tag);
+        let status = match error {
+            IoError::OutOfRange => return self.fail(tag, Status::LBA_OUT_OF_RANGE),
+            IoError::Miscompare => return self.fail(tag, Status::COMPARE_FAILURE),
+            IoError::ReadOnly => return self.fail(tag, Status::NAMESPACE_WRITE_PROTECTED),
+            IoError::Removed => return self.fail(tag, Status::INVALID_NAMESPACE),
+            IoError::Unsupported => return self.fail(tag, Status::INVALID_FIELD),
+            IoError::NoSpace => Status::CAPACITY_EXCEEDED.with_dnr(),
+            IoError::Nvme(code) if StatusType((code >> 8) as u8) == StatusType::MEDIA => {
+                Status::new(StatusType::MEDIA, code as u8)
+            }
+            IoError::Os(_) => match command.nvm_opcode() {
+                NvmOpcode::READ | NvmOpcode::COMPARE => Status::UNRECOVERED_READ_ERROR,
+                _ => Status::WRITE_FAULT,
+            },
+            _ => Status::INTERNAL_ERROR,
+        };
+        let Membership { subsystem, controller, qid } = self.role.io_member();
+        if controller.log_error(*qid, command, status) {
+            let (opcode, nsid, name, id) =
+                (command.nvm_opcode(), command.nsid(), &subsystem.0.nqn, controller.id);
+            tracing::error!(
+                "{opcode:?} on namespace {nsid} of {name} failed: {error}; controller {id}'s error log has any later ones"
+            );
+        }
+        self.respond(tag, status, 0, None);
+    }
+}
+
+/// The status of a fabrics command on a connected I/O queue.
+fn admin_only(command: &Command) -> Status {
+    match command.fabrics_type() {
+        Some(nvme_spec::fabrics::FabricsType::CONNECT) => Status::COMMAND_SEQUENCE_ERROR,
+        _ => Status::INVALID_OPCODE,
+    }
+}

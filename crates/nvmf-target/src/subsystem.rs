@@ -1,0 +1,224 @@
+//! A subsystem: who may reach it, where, and with what result.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use event_listener::Event;
+use nvme_spec::{Nqn, ascii};
+use uuid::Uuid;
+
+use crate::connection::CloseReason;
+use crate::controller::Controller;
+use crate::error::{Error, nqn};
+use crate::listener::Listener;
+use crate::namespace::Slot;
+use crate::sync::{lock, until};
+use crate::target;
+
+const SERIAL_LEN: usize = 20;
+const MODEL_LEN: usize = 40;
+
+/// What hosts see of a subsystem.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct SubsystemOptions {
+    serial: Option<String>,
+    model: Option<String>,
+}
+
+impl SubsystemOptions {
+    /// The model `Millrace`, and a serial number that follows from the subsystem's name.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Up to 20 printable ASCII characters.
+    pub fn serial(self, serial: impl Into<String>) -> Self {
+        Self { serial: Some(serial.into()), ..self }
+    }
+
+    /// Up to 40 printable ASCII characters.
+    pub fn model(self, model: impl Into<String>) -> Self {
+        Self { model: Some(model.into()), ..self }
+    }
+}
+
+/// A set of namespaces under one name. Clones refer to the same one.
+#[derive(Clone)]
+pub struct Subsystem(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) target: Weak<target::Shared>,
+    pub(crate) nqn: Nqn,
+    pub(crate) serial: String,
+    pub(crate) model: String,
+    state: Mutex<State>,
+    /// Raised when a queue or a namespace has gone.
+    pub(crate) departures: Event,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) namespaces: BTreeMap<u32, Slot>,
+    /// A controller stays here until the I/O of its last queue has ended.
+    pub(crate) controllers: BTreeMap<u16, Arc<Controller>>,
+    pub(crate) last_cntlid: u16,
+    pub(crate) listeners: Vec<Listener>,
+    hosts: BTreeSet<Nqn>,
+    any_host: bool,
+    pub(crate) retired: bool,
+}
+
+impl State {
+    pub(crate) fn allows(&self, host: &Nqn) -> bool {
+        self.any_host || self.hosts.contains(host)
+    }
+}
+
+impl Subsystem {
+    pub(crate) fn new(
+        target: Weak<target::Shared>,
+        nqn: Nqn,
+        options: &SubsystemOptions,
+    ) -> Result<Self, Error> {
+        let serial = options.serial.clone().unwrap_or_else(|| default_serial(&nqn));
+        let model = options.model.clone().unwrap_or_else(|| "Millrace".into());
+        for (what, text, len) in
+            [("serial number", &serial, SERIAL_LEN), ("model", &model, MODEL_LEN)]
+        {
+            if !ascii::fits(text, len) {
+                return Err(Error::invalid(
+                    what,
+                    text,
+                    format!("it must be at most {len} printable ASCII characters"),
+                ));
+            }
+        }
+        Ok(Self(Arc::new(Shared {
+            target,
+            nqn,
+            serial,
+            model,
+            state: Mutex::default(),
+            departures: Event::new(),
+        })))
+    }
+
+    pub(crate) fn discovery(target: Weak<target::Shared>) -> Self {
+        let discovery = Self::new(target, Nqn::DISCOVERY, &SubsystemOptions::new())
+            .expect("the defaults are valid");
+        discovery.state().any_host = true;
+        discovery
+    }
+
+    /// Its name.
+    pub fn nqn(&self) -> &str {
+        self.0.nqn.as_str()
+    }
+
+    /// Lets the host called `name` connect.
+    pub fn allow_host(&self, name: &str) -> Result<(), Error> {
+        let host = nqn(name, str::parse)?;
+        self.change_access(|state| state.hosts.insert(host));
+        Ok(())
+    }
+
+    /// Takes a host off the list, and disconnects it unless any host is allowed.
+    pub fn disallow_host(&self, name: &str) -> Result<(), Error> {
+        let host = nqn(name, Nqn::lenient)?;
+        match self.change_access(|state| state.hosts.remove(&host)) {
+            true => Ok(()),
+            false => {
+                Err(Error::NotFound { what: format!("host {host} in subsystem {}", self.0.nqn) })
+            }
+        }
+    }
+
+    /// Whether hosts that are not on the list may connect. Turning it off disconnects them.
+    pub fn allow_any_host(&self, allow: bool) {
+        self.change_access(|state| std::mem::replace(&mut state.any_host, allow) != allow);
+    }
+
+    /// Makes the subsystem reachable through `listener`. Add its namespaces first: a host that
+    /// reconnects to a subsystem without them deletes its disks.
+    pub fn add_listener(&self, listener: &Listener) -> Result<(), Error> {
+        let mut usable = listener.0.target.ptr_eq(&self.0.target);
+        self.change_access(|state| {
+            usable &= !listener.is_closing() && !state.retired;
+            let new = usable && !state.listeners.contains(listener);
+            state.listeners.extend(new.then(|| listener.clone()));
+            new
+        });
+        let what =
+            || format!("open listener on {} for subsystem {}", listener.address(), self.0.nqn);
+        if usable { Ok(()) } else { Err(Error::NotFound { what: what() }) }
+    }
+
+    /// Disconnects the hosts that came through `listener`, and lets no more come that way. Says
+    /// whether the subsystem had it.
+    pub fn remove_listener(&self, listener: &Listener) -> bool {
+        self.change_access(|state| {
+            state.listeners.extract_if(.., |own| own == listener).count() > 0
+        })
+    }
+
+    /// How many controllers it has, counting those whose I/O is still ending.
+    pub fn controllers(&self) -> usize {
+        self.state().controllers.len()
+    }
+
+    /// Applies `change`, which says whether it did anything, and then enforces the result.
+    fn change_access(&self, change: impl FnOnce(&mut State) -> bool) -> bool {
+        let mut state = self.state();
+        if !change(&mut state) {
+            return false;
+        }
+        for controller in state.controllers.values() {
+            if state.retired {
+                controller.disconnect(CloseReason::SubsystemRemoved);
+            } else if !state.allows(&controller.host) {
+                controller.disconnect(CloseReason::HostRemoved);
+            } else if !state.listeners.contains(&controller.listener) {
+                controller.disconnect(CloseReason::ListenerRemoved);
+            }
+        }
+        drop(state);
+        if let Some(target) = self.0.target.upgrade() {
+            target.discovery_changed();
+        }
+        true
+    }
+
+    pub(crate) async fn retire(&self) {
+        self.change_access(|state| {
+            state.listeners.clear();
+            !std::mem::replace(&mut state.retired, true)
+        });
+        until(&self.0.departures, || self.controllers() == 0).await;
+        for (nsid, _) in self.namespaces() {
+            self.detach(nsid, None);
+        }
+        until(&self.0.departures, || self.state().namespaces.is_empty()).await;
+    }
+
+    pub(crate) fn each_controller(&self, call: impl Fn(&Controller)) {
+        self.state().controllers.values().for_each(|controller| call(controller));
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.0.state)
+    }
+}
+
+/// Hosts put the serial number in device paths, so this must never change.
+fn default_serial(nqn: &Nqn) -> String {
+    let digest = Uuid::new_v5(&Uuid::NAMESPACE_URL, nqn.as_str().as_bytes());
+    format!("{:X}", digest.simple())[..SERIAL_LEN].into()
+}
+
+impl fmt::Debug for Subsystem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Subsystem").field(&self.0.nqn).finish()
+    }
+}

@@ -1,0 +1,144 @@
+//! The whole target: its subsystems, listeners and connections.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use event_listener::Event;
+use nvme_spec::Nqn;
+use reactor_runtime::Handle;
+
+use crate::connection::{CloseReason, Connections};
+use crate::error::{Error, nqn};
+use crate::limits::MAX_SUBSYSTEMS;
+use crate::listener::Listener;
+use crate::namespace::{self, Identifier};
+use crate::subsystem::{Subsystem, SubsystemOptions};
+use crate::sync::{lock, until};
+
+/// An NVMe over Fabrics target. Clones refer to the same one.
+///
+/// It serves until [`shut_down`](Self::shut_down) is called or its reactors stop. Its futures can be
+/// driven by any executor; they wait for as long as the disks take.
+#[derive(Clone)]
+pub struct Target(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) reactors: Vec<Handle>,
+    pub(crate) discovery: Subsystem,
+    /// The discovery log's GENCTR.
+    pub(crate) generation: AtomicU64,
+    pub(crate) subsystems: Mutex<BTreeMap<Nqn, Subsystem>>,
+    pub(crate) listeners: Mutex<BTreeMap<u16, Listener>>,
+    pub(crate) connections: Mutex<Connections>,
+    /// The disk that has each identifier. A host sees all subsystems, so they are unique across them.
+    pub(crate) identifiers: Mutex<HashMap<Identifier, String>>,
+    /// Raised when a connection or a listener has gone.
+    pub(crate) departures: Event,
+}
+
+impl Target {
+    /// A target with only its discovery service, which spreads connections over `reactors`.
+    ///
+    /// # Panics
+    ///
+    /// If there are none.
+    pub fn new(reactors: &[Handle]) -> Self {
+        assert!(!reactors.is_empty(), "a target needs a reactor");
+        Self(Arc::new_cyclic(|target| Shared {
+            reactors: reactors.to_vec(),
+            discovery: Subsystem::discovery(target.clone()),
+            generation: AtomicU64::new(0),
+            subsystems: Mutex::default(),
+            listeners: Mutex::default(),
+            connections: Mutex::new(Connections::new(reactors.len())),
+            identifiers: Mutex::default(),
+            departures: Event::new(),
+        }))
+    }
+
+    /// Replaces the limit of 4,096 connections. Near it hosts are granted fewer queues, and at it
+    /// new connections are closed.
+    pub fn set_max_connections(&self, limit: usize) {
+        lock(&self.0.connections).limit = limit;
+    }
+
+    /// How many connections there are, counting closed ones whose I/O has not yet ended.
+    pub fn connections(&self) -> usize {
+        lock(&self.0.connections).len()
+    }
+
+    /// Adds a subsystem that has no namespaces or listeners yet, and allows no host.
+    pub fn add_subsystem(
+        &self,
+        name: &str,
+        options: &SubsystemOptions,
+    ) -> Result<Subsystem, Error> {
+        let name = nqn(name, str::parse)?;
+        let subsystem = Subsystem::new(Arc::downgrade(&self.0), name.clone(), options)?;
+        let mut subsystems = lock(&self.0.subsystems);
+        if name.is_discovery() || subsystems.contains_key(&name) {
+            return Err(Error::Exists { what: format!("subsystem {name}") });
+        }
+        if subsystems.len() >= MAX_SUBSYSTEMS {
+            return Err(Error::Limit { what: "subsystems", limit: MAX_SUBSYSTEMS });
+        }
+        subsystems.insert(name, subsystem.clone());
+        Ok(subsystem)
+    }
+
+    /// The subsystem called `name`.
+    pub fn subsystem(&self, name: &str) -> Result<Subsystem, Error> {
+        let name = nqn(name, Nqn::lenient)?;
+        let found = lock(&self.0.subsystems).get(&name).cloned();
+        found.ok_or_else(|| Error::NotFound { what: format!("subsystem {name}") })
+    }
+
+    /// All subsystems but the discovery service, in the order of their names.
+    pub fn subsystems(&self) -> Vec<Subsystem> {
+        lock(&self.0.subsystems).values().cloned().collect()
+    }
+
+    /// Disconnects a subsystem's hosts, waits for their I/O to end, and releases its disks.
+    pub async fn remove_subsystem(&self, name: &str) -> Result<(), Error> {
+        let subsystem = self.subsystem(name)?;
+        subsystem.retire().await;
+        lock(&self.0.subsystems).retain(|_, listed| !Arc::ptr_eq(&listed.0, &subsystem.0));
+        Ok(())
+    }
+
+    /// Closes every listener and connection, waits for I/O to end, flushes the disks and releases
+    /// them. An error names a disk whose flush failed; the rest has happened all the same.
+    pub async fn shut_down(&self) -> Result<(), Error> {
+        let listeners: Vec<Listener> = lock(&self.0.listeners).values().cloned().collect();
+        listeners.iter().for_each(|listener| listener.begin_closing(CloseReason::TargetStopping));
+        until(&self.0.departures, || lock(&self.0.listeners).is_empty() && self.connections() == 0)
+            .await;
+
+        let subsystems = self.subsystems();
+        let disks =
+            subsystems.iter().flat_map(Subsystem::namespaces).map(|(_, disk)| disk).collect();
+        // With the reactor gone, nothing more can be done for the disks.
+        let flushed = self.0.reactors[0].spawn(|| namespace::flush(disks)).await;
+        for subsystem in &subsystems {
+            subsystem.retire().await;
+        }
+        lock(&self.0.subsystems).clear();
+        flushed.unwrap_or(Ok(()))
+    }
+}
+
+impl Shared {
+    /// Called after the change, so that a host that read across it sees GENCTR move.
+    pub(crate) fn discovery_changed(&self) {
+        self.generation.fetch_add(1, Ordering::AcqRel);
+        self.discovery.each_controller(|controller| controller.note_discovery_change());
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Target").field("subsystems", &self.subsystems()).finish_non_exhaustive()
+    }
+}

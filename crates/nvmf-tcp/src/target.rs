@@ -1,0 +1,111 @@
+//! The target's side: listening, and handing each connection to a reactor.
+
+mod connection;
+mod pdus;
+
+use std::io;
+use std::net::{self, IpAddr, SocketAddr};
+use std::time::Duration;
+
+use futures_lite::future::or;
+use nvme_spec::discovery::TransportType;
+use nvmf_target::internal::{Acceptor, Admission, Port};
+use nvmf_target::{Listener, Target};
+use reactor_runtime::net::{TcpListener, TcpStream};
+use reactor_runtime::time;
+use socket2::{SockRef, TcpKeepalive};
+
+/// Writes up to this size come with their command, and need no round trip for an R2T.
+const IN_CAPSULE_LEN: usize = 16 << 10;
+/// The pause after a failed accept. Without descriptors, it would fail again at once.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+/// Finds dead hosts that asked for no NVMe keep-alive.
+const PROBES: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+
+/// Settings for [`listen`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ListenOptions {
+    advertised: Option<IpAddr>,
+}
+
+impl ListenOptions {
+    /// Discovery gives the listener's own address, or for a wildcard the one that the host reached.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Has discovery give `address` instead, as a target behind address translation needs.
+    pub fn advertise(mut self, address: IpAddr) -> Self {
+        self.advertised = Some(address);
+        self
+    }
+}
+
+/// Makes `target` listen on `address`, accepting on the current reactor.
+///
+/// No connection is accepted before the caller next yields, so subsystems that are given the
+/// listener before that are never seen without it.
+///
+/// # Panics
+///
+/// If it is not called on a reactor.
+pub fn listen(
+    target: &Target,
+    address: SocketAddr,
+    options: &ListenOptions,
+) -> io::Result<Listener> {
+    let socket = TcpListener::bind(address)?;
+    let port = Port {
+        transport: TransportType::TCP,
+        address: socket.local_addr()?,
+        advertised: options.advertised,
+        in_capsule_len: IN_CAPSULE_LEN,
+    };
+    let acceptor = Acceptor::new(target, port)?;
+    let listener = acceptor.listener().clone();
+    let task = reactor_runtime::spawn(async move {
+        or(acceptor.closed(), accept_all(&socket, &acceptor)).await;
+        // The port must be free by the time that the acceptor says it has gone.
+        drop(socket);
+        drop(acceptor);
+    });
+    task.detach();
+    Ok(listener)
+}
+
+async fn accept_all(socket: &TcpListener, acceptor: &Acceptor) {
+    let mut failing = false;
+    loop {
+        match socket.accept().await {
+            Ok((stream, peer)) => {
+                failing = false;
+                if let Some(admission) =
+                    stream.local_addr().ok().and_then(|local| acceptor.admit(local, peer))
+                {
+                    admission.reactor().clone().spawn(|| serve(stream, admission));
+                }
+                reactor_runtime::yield_now().await;
+            }
+            Err(error) => {
+                if !std::mem::replace(&mut failing, true) {
+                    tracing::warn!("cannot accept on {}: {error}", acceptor.listener().address());
+                }
+                time::sleep(ACCEPT_BACKOFF).await;
+            }
+        }
+    }
+}
+
+async fn serve(stream: net::TcpStream, admission: Admission) {
+    let set_up = || {
+        stream.set_nodelay(true)?;
+        SockRef::from(&stream).set_tcp_keepalive(&PROBES)?;
+        TcpStream::from_std(stream)
+    };
+    match set_up() {
+        Ok(stream) => connection::serve(stream, admission).await,
+        Err(error) => tracing::warn!("cannot serve {}: {error}", admission.peer()),
+    }
+}

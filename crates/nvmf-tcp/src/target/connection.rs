@@ -1,0 +1,154 @@
+//! One connection's task: it moves bytes between the socket and the queue until one of them ends.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+use std::{io, net};
+
+use futures_lite::future::zip;
+use nvme_spec::tcp::PduType;
+use nvmf_target::internal::{Admission, CloseReason, Payload, Queue, STALL_TIMEOUT};
+use reactor_runtime::net::TcpStream;
+use reactor_runtime::time::{self, Sleep};
+
+use super::pdus::{Endpoint, Sent};
+use crate::wire::{Ended, Receiver, Sender};
+
+/// How long a host gets to read a termination request and close its side.
+const LINGER: Duration = Duration::from_secs(2);
+/// How often a busy connection is checked for a stall.
+const STALL_CHECK: Duration = Duration::from_secs(5);
+/// A host that leaves this many bytes of responses unread is not read from either.
+const BACKLOG_LIMIT: usize = 256 << 10;
+
+#[derive(Debug, thiserror::Error)]
+enum End {
+    #[error(transparent)]
+    Target(#[from] CloseReason),
+    #[error(transparent)]
+    Wire(#[from] Ended),
+    #[error("it sent a termination request: {0}")]
+    Terminated(nvme_spec::tcp::FatalError),
+    #[error("it left a transfer unfinished for {} seconds", STALL_TIMEOUT.as_secs())]
+    Stalled,
+}
+
+pub(super) async fn serve(stream: TcpStream, admission: Admission) {
+    let peer = admission.peer();
+    let (receiver, endpoint) = (Receiver::new(), Endpoint::new(Queue::new(admission)));
+    let mut connection = Connection { stream, receiver, endpoint, stall_check: None };
+    let end = poll_fn(|cx| connection.poll(cx)).await;
+
+    use CloseReason::{ConnectTimeout, KeepAliveExpired};
+    if matches!(
+        end,
+        End::Wire(Ended::Fault(_))
+            | End::Terminated(_)
+            | End::Stalled
+            | End::Target(ConnectTimeout | KeepAliveExpired)
+    ) {
+        tracing::warn!("closing the connection from {peer}: {end}");
+    }
+    let Connection { stream, receiver, endpoint, .. } = connection;
+    let (queue, mut sender) = endpoint.into_parts();
+    let drained = queue.close(&end);
+    if let End::Wire(Ended::Fault(fault)) = end {
+        sender.push_termination(
+            PduType::C2H_TERM_REQ,
+            fault.error,
+            fault.information,
+            receiver.offending_header(),
+        );
+        // However that ends, the connection is over.
+        let _ = zip(drained, time::timeout(LINGER, linger(stream, sender))).await;
+    } else {
+        drop((stream, sender));
+        drained.await;
+    }
+}
+
+/// Sends what is queued, then reads to the end. Closing with bytes unread would reset the
+/// connection, and the host might never see why.
+async fn linger(stream: TcpStream, mut sender: Sender<Payload>) -> io::Result<()> {
+    while !sender.is_empty() {
+        poll_fn(|cx| sender.poll_send(cx, &stream, &mut Sent::default())).await?;
+    }
+    stream.get_ref().shutdown(net::Shutdown::Write)?;
+    let mut discarded = vec![0; 16 << 10];
+    while stream.read(&mut discarded).await? > 0 {
+        reactor_runtime::yield_now().await;
+    }
+    Ok(())
+}
+
+struct Connection {
+    stream: TcpStream,
+    receiver: Receiver,
+    endpoint: Endpoint,
+    /// Runs only while the host owes something, so an idle connection needs no timer.
+    stall_check: Option<Sleep>,
+}
+
+impl Connection {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
+        match self.turn(cx) {
+            Ok(false) => {}
+            Ok(true) => cx.waker().wake_by_ref(),
+            Err(end) => return Poll::Ready(end),
+        }
+        Poll::Pending
+    }
+
+    /// One send and one receive at most, so that no connection starves another. Says whether there
+    /// may be more to do.
+    fn turn(&mut self, cx: &mut Context<'_>) -> Result<bool, End> {
+        let endpoint = &mut self.endpoint;
+        if let Poll::Ready(reason) = endpoint.queue.poll(cx) {
+            return Err(reason.into());
+        }
+        endpoint.take_work();
+
+        let mut more = false;
+        if !endpoint.sender.is_empty() {
+            more = endpoint.poll_send(cx, &self.stream).map_err(Ended::Socket)?.is_ready()
+                && !endpoint.sender.is_empty();
+        }
+        let congested = endpoint.queue.is_congested() && !endpoint.awaits_data();
+        if !congested && endpoint.sender.text_backlog() < BACKLOG_LIMIT {
+            let received = self.receiver.poll_receive(cx, &self.stream, endpoint);
+            if let Some(error) = endpoint.terminated {
+                return Err(End::Terminated(error));
+            }
+            more |= received?.is_ready();
+        }
+        if !more {
+            self.check_for_stall(cx, congested)?;
+        } else if self.stall_check.as_ref().is_none_or(|check| check.deadline() <= time::now()) {
+            // A connection that is never idle is checked all the same.
+            self.check_for_stall(cx, congested)?;
+        }
+        Ok(more)
+    }
+
+    /// A host may not sit on buffers that others need.
+    fn check_for_stall(&mut self, cx: &mut Context<'_>, congested: bool) -> Result<(), End> {
+        loop {
+            if let Some(check) = &mut self.stall_check
+                && Pin::new(check).poll(cx).is_pending()
+            {
+                return Ok(());
+            }
+            // While this end is not reading, a half-received PDU is not the host's fault.
+            let receiving = !congested && !self.receiver.is_between_pdus();
+            self.stall_check = match self.endpoint.waiting_since(receiving) {
+                Some(since) if time::now() - since >= STALL_TIMEOUT => return Err(End::Stalled),
+                Some(_) => Some(time::sleep(STALL_CHECK)),
+                None => None,
+            };
+            if self.stall_check.is_none() {
+                return Ok(());
+            }
+        }
+    }
+}
