@@ -15,8 +15,9 @@ use crate::wait::{Alloc, Waiters};
 use crate::{budget, cache};
 
 const REGION: usize = REGION_PAGES as usize * PAGE;
-/// What the page numbers of a block can address.
-const MAX_BUDGET: u64 = 1 << 40;
+/// What the page numbers of a block can address. A budget's odd end takes a region's worth of
+/// numbers for each size.
+const MAX_BUDGET: u64 = (1 << 40) - (buddy::CLASSES * REGION) as u64;
 
 /// Why a pool gave no buffer.
 #[derive(Debug, thiserror::Error)]
