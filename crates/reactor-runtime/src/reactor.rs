@@ -101,13 +101,14 @@ impl Reactor {
                     }
                     last_work = state.timers.now();
                 }
-                if self.turn() {
+                if self.turn() || state.tasks.root_woken.get() {
                     last_work = state.timers.now();
                 } else if self.poll_mode == PollMode::Adaptive
                     && state.timers.now() - last_work >= SPIN
                 {
                     match self.arm() {
                         Some(Duration::ZERO) => last_work = state.timers.now(),
+                        _ if state.tasks.root_woken.get() => {}
                         timeout => state.driver.sleep(timeout),
                     }
                     state.mailbox.set_awake();
@@ -160,7 +161,7 @@ impl Reactor {
         worked |= state.tasks.run(state.id);
         worked |= state.files.flush();
         worked |= state.driver.flush();
-        worked || state.tasks.root_woken.get()
+        worked
     }
 
     fn arm(&self) -> Option<Duration> {

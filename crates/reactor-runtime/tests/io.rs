@@ -156,3 +156,22 @@ fn a_dropped_transfer_keeps_its_buffer_until_the_kernel_lets_go() {
         reactor.block_on(pool.alloc(4096)).unwrap();
     }
 }
+
+#[test]
+fn a_transfer_that_starts_after_the_last_turn_never_frees_its_buffer() {
+    struct WriteOnDrop(Pool);
+    impl Drop for WriteOnDrop {
+        fn drop(&mut self) {
+            let file = File::from_std(scratch_file(0)).unwrap();
+            let write = poll_once(file.write_at(self.0.try_alloc(4096).unwrap(), 0));
+            assert!(futures_lite::future::block_on(write).is_none());
+        }
+    }
+    for reactor in reactors() {
+        let pool = Pool::new(4096);
+        let undelivered = WriteOnDrop(pool.clone());
+        reactor.handle().post(move || drop(undelivered));
+        drop(reactor);
+        assert_eq!(pool.usage().in_use, 4096);
+    }
+}

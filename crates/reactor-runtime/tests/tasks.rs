@@ -171,3 +171,11 @@ fn work_for_a_stopped_reactor_fails_instead_of_hanging() {
     assert!(before.wait().is_err());
     assert!(handle.spawn(|| async {}).wait().is_err());
 }
+
+#[test]
+fn a_waker_left_over_from_block_on_does_not_keep_a_stepped_reactor_busy() {
+    let reactor = reactor();
+    reactor.block_on(poll_fn(|cx| Poll::Ready(cx.waker().clone()))).wake();
+    assert!((0..10).any(|_| !reactor.step()));
+    assert_eq!(reactor.prepare_to_wait(), None);
+}

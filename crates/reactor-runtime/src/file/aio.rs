@@ -79,7 +79,7 @@ impl Aio {
     }
 
     /// Submits a batch, and says whether there was one. What the kernel refuses goes to `done`.
-    pub(super) fn flush(&mut self, done: &mut Vec<(usize, i64)>) -> bool {
+    pub(super) fn flush(&mut self, done: &mut VecDeque<(usize, i64)>) -> bool {
         let count = self.queued.len().min(DEPTH - self.in_flight).min(BATCH);
         if count == 0 {
             return false;
@@ -108,7 +108,7 @@ impl Aio {
         true
     }
 
-    pub(super) fn collect(&mut self, done: &mut Vec<(usize, i64)>) {
+    pub(super) fn collect(&mut self, done: &mut VecDeque<(usize, i64)>) {
         if self.in_flight == 0 {
             return;
         }
@@ -129,7 +129,7 @@ impl Aio {
         for event in &events[..count.try_into().unwrap_or(0)] {
             // SAFETY: the kernel filled in that many.
             let event = unsafe { event.assume_init() };
-            done.push((event.data as usize, event.res));
+            done.push_back((event.data as usize, event.res));
             self.in_flight -= 1;
         }
     }

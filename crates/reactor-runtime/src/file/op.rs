@@ -1,6 +1,7 @@
 //! Raw file operations, and the record of those that the kernel still has.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
@@ -89,7 +90,7 @@ pub unsafe fn submit(
         };
         if let Err(error) = started {
             let errno = error.raw_os_error().unwrap_or(libc::EIO);
-            files.done.borrow_mut().push((key, -i64::from(errno)));
+            files.done.borrow_mut().push_back((key, -i64::from(errno)));
         }
     });
 }
@@ -99,7 +100,7 @@ pub(crate) struct Files {
     ops: RefCell<Slab<(Rc<dyn Completion>, usize)>>,
     aio: RefCell<Option<Aio>>,
     /// Keys and results, waiting for `reap`.
-    done: RefCell<Vec<(usize, i64)>>,
+    done: RefCell<VecDeque<(usize, i64)>>,
 }
 
 impl Files {
@@ -129,11 +130,11 @@ impl Files {
         }
         // Only those that are here now: a handler may start one that fails at once.
         let count = self.done.borrow().len();
-        for index in 0..count {
-            let (key, result) = self.done.borrow()[index];
+        for _ in 0..count {
+            // Taken out first, so that a handler's panic cannot lead to a second completion.
+            let Some((key, result)) = self.done.borrow_mut().pop_front() else { break };
             self.complete(key, result);
         }
-        self.done.borrow_mut().drain(..count);
         count > 0
     }
 
@@ -152,6 +153,13 @@ impl Files {
             );
             std::mem::forget((ops, aio));
         }
+    }
+}
+
+impl Drop for Files {
+    /// A destructor may start an operation after the reactor's last turn.
+    fn drop(&mut self) {
+        self.abandon();
     }
 }
 
