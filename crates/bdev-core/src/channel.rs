@@ -112,13 +112,16 @@ impl DiskChannel {
     ///
     /// # Panics
     ///
-    /// If the lock is on another disk, or does not cover the request.
+    /// If the lock is on another disk, or does not cover the request. Only a quiesce covers a flush.
     pub fn submit_locked(&self, io: Io, lock: &RangeLock) {
         assert!(
             std::sync::Arc::ptr_eq(&lock.disk.0, &self.disk().0),
             "the lock is on another disk"
         );
-        assert!(lock.span.contains(path::span(&io)), "the lock does not cover the request");
+        // An address from the wire may be one that no lock can cover. It fails in the usual way.
+        let span = path::span(&io);
+        let covered = lock.span.contains(span) || io.op() != Op::Flush && span.is_impossible();
+        assert!(covered, "the lock does not cover the request");
         self.0.submit_past_locks(io);
     }
 

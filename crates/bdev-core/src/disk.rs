@@ -109,6 +109,15 @@ impl Shared {
         }
     }
 
+    fn resize(&self, new: impl FnOnce(u64) -> u64) {
+        let mut control = self.control();
+        let info = &mut control.info;
+        info.blocks = new(info.blocks).min(i64::MAX as u64 / u64::from(info.block_size));
+        drop(control);
+        self.orders.notify(usize::MAX);
+        self.changes.notify(usize::MAX);
+    }
+
     fn begin_removal(&self) {
         let mut control = self.control();
         if let Life::Serving(bdev) = &control.life {
@@ -213,12 +222,15 @@ impl Disk {
         info.blocks = blocks;
         info.check().map_err(invalid)?;
         bdev.grow(blocks).await.map_err(|cause| self.driver_error(cause))?;
-        Notifier::new(self).resized(bdev.info().blocks);
+        // A larger growth may have been announced since this one looked.
+        let grown = bdev.info().blocks;
+        self.0.resize(|blocks| blocks.max(grown));
         Ok(())
     }
 
     /// Fails new requests, waits for those in flight on every channel, and closes the disk. It may
-    /// be called more than once, and removal goes on if the future is dropped.
+    /// be called more than once, also for a lost disk. If the future is dropped, the disk still
+    /// drains, and the next call closes it.
     pub async fn remove(&self) {
         struct Closed<'a>(&'a Shared);
         impl Drop for Closed<'_> {

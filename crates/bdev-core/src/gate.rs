@@ -1,5 +1,6 @@
 //! A layer with which tests stall, fail and lose a disk.
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -25,7 +26,7 @@ struct State {
     held: usize,
     /// Counts releases, so that a request goes even if the gate has closed again.
     releases: u64,
-    failures: Vec<IoError>,
+    failures: VecDeque<IoError>,
     seen: Vec<(Op, u64, u64)>,
     notifier: Option<Notifier>,
 }
@@ -57,9 +58,9 @@ impl Gate {
         self.0.released.notify(usize::MAX);
     }
 
-    /// Fails one more of the next requests.
+    /// Fails one more of the next requests, in the order of these calls.
     pub fn fail_next(&self, error: IoError) {
-        self.state().failures.push(error);
+        self.state().failures.push_back(error);
     }
 
     /// The operation, first block and length of each request since the last call.
@@ -109,7 +110,8 @@ impl Channel for GateChannel {
         assert!(io.is_aligned(info.alignment as usize) && segments <= info.max_segments as usize);
         let mut state = self.gate.state();
         state.seen.push((io.op(), io.lba(), io.blocks()));
-        let (failure, holding, releases) = (state.failures.pop(), state.holding, state.releases);
+        let (failure, holding, releases) =
+            (state.failures.pop_front(), state.holding, state.releases);
         state.held += usize::from(holding && failure.is_none());
         drop(state);
         match failure {

@@ -54,6 +54,10 @@ pub trait Hook {
     /// `io` is back with its range and flags as they were when the hook was set. Complete it to
     /// pass it on, or submit it again. This is never called from inside a `submit`.
     fn completed(self: Rc<Self>, io: Io, tag: u64, result: Result<(), IoError>);
+
+    /// Called in place of `completed` when the request ends after its reactor.
+    #[doc(hidden)]
+    fn abandoned(&self, _tag: u64) {}
 }
 
 /// Whether a read may leave its buffers untouched.

@@ -27,9 +27,10 @@ pub(super) struct Orders {
     /// This channel's place in the disk's table, until it leaves.
     key: Cell<Option<usize>>,
     removed: Cell<bool>,
+    /// The locks that this channel respects: the first so many of those that are posted.
     locks: RefCell<Vec<(u64, Span)>>,
-    /// Requests that wait for a lock to go, oldest first.
-    held: RefCell<Vec<Io>>,
+    /// Requests that wait for a lock to go, oldest first. Each keeps the channel open.
+    held: RefCell<Vec<(Io, Rc<Lane>)>>,
     waker: OnceCell<Waker>,
     task: OnceCell<Task<()>>,
     lanes: Weak<Lanes>,
@@ -46,6 +47,16 @@ impl Orders {
 
     pub(super) fn is_removed(&self) -> bool {
         self.removed.get()
+    }
+
+    /// Takes up new locks as far as the first that overlaps a held request. That request goes
+    /// first, or locks that take turns on its blocks could hold it for ever. All channels take
+    /// locks up in one order, so no two locks wait for each other.
+    fn adopt(&self, posted: &[(u64, Span)]) {
+        let (mut locks, held) = (self.locks.borrow_mut(), self.held.borrow());
+        let is_due = |(_, lock): &&(u64, Span)| !held.iter().any(|(io, _)| lock.overlaps(span(io)));
+        let new = &posted[locks.len()..];
+        locks.extend(new.iter().take_while(is_due));
     }
 }
 
@@ -87,7 +98,7 @@ impl Lane {
     pub(super) fn submit_restricted(self: &Rc<Self>, io: Io) {
         let locked = self.orders.locks.borrow().iter().any(|(_, lock)| lock.overlaps(span(&io)));
         if locked && !self.orders.is_removed() {
-            self.orders.held.borrow_mut().push(io);
+            self.orders.held.borrow_mut().push((io, self.clone()));
         } else {
             self.submit_past_locks(io);
         }
@@ -101,8 +112,7 @@ impl Lane {
         let (orders, shared) = (&self.orders, &self.disk.0);
         let Some(key) = orders.key.get() else { return };
         let control = shared.control();
-        let (posted, removed): (Vec<_>, _) =
-            (control.locks.posted().collect(), control.is_removed());
+        let (posted, removed) = (control.locks.posted(), control.is_removed());
         self.blocks.set(control.info.blocks);
         drop(control);
         if removed {
@@ -110,14 +120,13 @@ impl Lane {
             return self.leave_if_idle();
         }
 
-        // What a lock held back goes before the next lock takes effect, or it could wait for ever.
         let before = orders.locks.borrow().len();
         orders.locks.borrow_mut().retain(|lock| posted.contains(lock));
         if orders.locks.borrow().len() < before {
-            orders.held.take().into_iter().for_each(|io| self.submit_restricted(io));
+            orders.held.take().into_iter().for_each(|(io, _)| self.submit_restricted(io));
         }
         self.restricted.set(!posted.is_empty());
-        orders.locks.replace(posted);
+        orders.adopt(&posted);
 
         let (locks, in_flight) = (orders.locks.borrow(), self.in_flight.borrow());
         let is_clear = |id, lock: Span| {
@@ -132,10 +141,22 @@ impl Lane {
     fn stop(&self) {
         self.restricted.set(true);
         if !self.orders.removed.replace(true) {
-            self.orders.held.take().into_iter().for_each(|io| self.refuse(io, IoError::Removed));
+            self.orders
+                .held
+                .take()
+                .into_iter()
+                .for_each(|(io, _)| self.refuse(io, IoError::Removed));
             if let Some(driver) = &*self.driver.borrow() {
                 driver.shut_down();
             }
+        }
+    }
+
+    /// A request has ended after the reactor did.
+    pub(super) fn forget(&self, key: usize) {
+        self.in_flight.borrow_mut().remove(key);
+        if self.driver.borrow().is_none() {
+            self.leave_if_idle();
         }
     }
 

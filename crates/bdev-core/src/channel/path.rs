@@ -109,4 +109,8 @@ impl Hook for Lane {
         }
         io.pass_up(result);
     }
+
+    fn abandoned(&self, key: u64) {
+        self.forget(key as usize);
+    }
 }

@@ -31,6 +31,11 @@ impl Span {
         self.start < other.end && other.start < self.end
     }
 
+    /// Whether a request for these blocks is refused, whatever the disk's size.
+    pub(crate) fn is_impossible(self) -> bool {
+        self.start >= self.end || self.end > Self::FLUSH.start
+    }
+
     pub(crate) fn contains(self, other: Self) -> bool {
         self.start <= other.start && other.end <= self.end
     }
@@ -41,6 +46,8 @@ struct Lock {
     span: Span,
     /// Once posted, the channels that have yet to answer.
     awaited: Option<Vec<usize>>,
+    /// Once posted, how many were posted before it.
+    turn: u64,
 }
 
 /// A disk's locks, oldest first.
@@ -48,12 +55,15 @@ struct Lock {
 pub(crate) struct Locks {
     list: Vec<Lock>,
     next_id: u64,
+    next_turn: u64,
 }
 
 impl Locks {
-    /// The ids and spans of the locks that channels must respect.
-    pub(crate) fn posted(&self) -> impl Iterator<Item = (u64, Span)> {
-        self.list.iter().filter(|lock| lock.awaited.is_some()).map(|lock| (lock.id, lock.span))
+    /// The ids and spans of the locks that channels must respect, in the order of their posting.
+    pub(crate) fn posted(&self) -> Vec<(u64, Span)> {
+        let mut posted: Vec<_> = self.list.iter().filter(|lock| lock.awaited.is_some()).collect();
+        posted.sort_unstable_by_key(|lock| lock.turn);
+        posted.into_iter().map(|lock| (lock.id, lock.span)).collect()
     }
 
     /// Answers for `channel` on each lock for which `is_clear` holds. Says whether any was due.
@@ -79,6 +89,8 @@ impl Control {
             let Lock { span, awaited: None, .. } = list[index] else { continue };
             if !list[..index].iter().any(|earlier| earlier.span.overlaps(span)) {
                 list[index].awaited = Some(self.channels.iter().map(|(key, _)| key).collect());
+                list[index].turn = self.locks.next_turn;
+                self.locks.next_turn += 1;
             }
         }
     }
@@ -99,7 +111,8 @@ impl Disk {
     ///
     /// Overlapping locks are granted in order, and requests that one held back go before the next.
     /// It waits for as long as the disk takes, and every reactor with a channel must be running;
-    /// dropping the future gives up.
+    /// dropping the future gives up. Do not wait for a second lock on a disk while holding one: a
+    /// lock or a request that overlaps both may be queued between them.
     pub async fn lock(&self, blocks: Range<u64>) -> Result<RangeLock, IoError> {
         self.lock_span(Span { start: blocks.start, end: blocks.end.min(Span::FLUSH.start) }).await
     }
@@ -114,7 +127,7 @@ impl Disk {
             let mut control = self.0.control();
             let id = control.locks.next_id;
             control.locks.next_id += 1;
-            control.locks.list.push(Lock { id, span, awaited: None });
+            control.locks.list.push(Lock { id, span, awaited: None, turn: 0 });
             control.post_locks();
             id
         };

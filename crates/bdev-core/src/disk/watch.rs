@@ -15,12 +15,9 @@ impl Notifier {
 
     /// The disk now has this many blocks.
     pub fn resized(&self, blocks: u64) {
-        let Some(shared) = self.0.upgrade() else { return };
-        let mut control = shared.control();
-        control.info.blocks = blocks.min(i64::MAX as u64 / u64::from(control.info.block_size));
-        drop(control);
-        shared.orders.notify(usize::MAX);
-        shared.changes.notify(usize::MAX);
+        if let Some(shared) = self.0.upgrade() {
+            shared.resize(|_| blocks);
+        }
     }
 
     /// The disk has gone for good. Requests fail from now on, and its channels are shut down.

@@ -131,3 +131,33 @@ impl Completion for Queue {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use reactor_runtime::{Options, Reactor, pool};
+
+    use super::*;
+    use crate::io::Home;
+    use crate::{FileDisk, FileOptions};
+
+    #[test]
+    fn a_short_write_goes_on_from_the_byte_after_the_last() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("disk.img");
+        let disk = FileDisk::open(&path, &FileOptions::new().block_size(4096).size(5 << 12));
+        Reactor::new(&Options::new()).unwrap().block_on(async {
+            let FileChannel(queue) = FileChannel::open(disk.unwrap().backing, None).unwrap();
+            let mut io = Home::current().io(Op::Write, 1, 3);
+            for fills in [&[1, 2][..], &[3]] {
+                let mut buf = pool().try_alloc(fills.len() << 12).unwrap();
+                buf.chunks_mut(4096).zip(fills).for_each(|(block, &fill)| block.fill(fill));
+                io.push_buf(buf);
+            }
+            let ticket = io.ticket();
+            let key = queue.in_flight.borrow_mut().insert(Transfer { io, done: 0, rest: vec![] });
+            queue.complete(key, Ok(4096));
+            assert_eq!(ticket.await.0, Ok(()));
+        });
+        assert!(std::fs::read(path).unwrap() == [0, 0, 2, 3, 0].map(|fill| [fill; 4096]).concat());
+    }
+}

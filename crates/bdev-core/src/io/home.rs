@@ -75,7 +75,9 @@ impl Home {
         slot.segments.clear();
         slot.bufs.clear();
         let parent = slot.parent.take();
-        if !self.closed.get() {
+        if self.closed.get() {
+            slot.frames.drain(..).rev().for_each(|frame| frame.hook.abandoned(frame.tag));
+        } else {
             self.free.borrow_mut().push(slot);
         }
         if let Some(parent) = parent {

@@ -1,0 +1,13 @@
+//! The block layer, as its users and the authors of layers see it.
+
+mod allocation;
+mod buffers;
+mod fan_out;
+mod file;
+mod layer;
+mod lifecycle;
+mod locks;
+mod model;
+mod registry;
+mod requests;
+mod rig;
