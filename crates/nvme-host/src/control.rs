@@ -1,0 +1,114 @@
+//! Admin and fabrics commands, as calls that can be awaited.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::Duration;
+
+use nvme_spec::identify::{Cns, DATA_LEN};
+use nvme_spec::log::LogId;
+use nvme_spec::register::Register;
+use nvme_spec::{Command, Nsid, Status};
+use zerocopy::FromBytes;
+
+use crate::error::{Error, ErrorKind, error};
+use crate::machine::Clock;
+use crate::port::{self, Port};
+use crate::request::{ControlRequest, MAX_RETRIES, Reply, Request};
+
+const RETRY_DELAY: Duration = Duration::from_millis(10);
+
+/// A port on which several parts of one machine send commands. They make progress only inside
+/// [`run`](Self::run), which is also where a broken link or a timeout shows.
+pub(crate) struct Control<'a> {
+    port: RefCell<Port>,
+    /// A command has started since the port was polled.
+    fresh: Cell<bool>,
+    pub(crate) clock: &'a Clock,
+}
+
+impl<'a> Control<'a> {
+    pub(crate) fn new(port: Port, clock: &'a Clock) -> Self {
+        Self { port: port.into(), fresh: false.into(), clock }
+    }
+
+    pub(crate) fn into_port(self) -> Port {
+        self.port.into_inner()
+    }
+
+    pub(crate) async fn close(self) {
+        port::close(vec![self.port.into_inner()], self.clock).await;
+    }
+
+    pub(crate) async fn run<T>(
+        &self,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            let health = self.port.borrow_mut().poll(cx, self.clock);
+            // A target may refuse and hang up at once, and the refusal says more.
+            let outcome = work.as_mut().poll(cx);
+            if outcome.is_pending() {
+                health?;
+                if self.fresh.take() {
+                    cx.waker().wake_by_ref();
+                }
+            }
+            outcome
+        })
+        .await
+    }
+
+    /// Sends `command` once.
+    pub(crate) async fn exchange(&self, command: Command, data: Vec<u8>) -> Reply {
+        let has_room = || self.port.borrow().queue.room() > 0;
+        poll_fn(|_| if has_room() { Poll::Ready(()) } else { Poll::Pending }).await;
+        let reply = Rc::new(Cell::new(None));
+        let request = Box::new(ControlRequest { command, data, reply: reply.clone() });
+        self.port.borrow_mut().queue.start(Request::Control(request), self.clock.now());
+        self.fresh.set(true);
+        poll_fn(|_| reply.take().map_or(Poll::Pending, Poll::Ready)).await
+    }
+
+    /// Sends `command`, which receives `len` bytes, until it succeeds or may not be repeated.
+    pub(crate) async fn execute(&self, command: Command, len: usize) -> Result<Reply, Status> {
+        let mut retries = 0;
+        loop {
+            let reply = self.exchange(command, vec![0; len]).await;
+            match reply.completion.status() {
+                status if status.is_success() => return Ok(reply),
+                status if status.dnr() || retries == MAX_RETRIES => return Err(status),
+                _ => retries += 1,
+            }
+            self.clock.sleep(RETRY_DELAY).await;
+        }
+    }
+
+    pub(crate) async fn identify<T: FromBytes>(&self, cns: Cns, nsid: Nsid) -> Result<T, Status> {
+        let reply = self.execute(Command::identify(cns, nsid), DATA_LEN).await?;
+        Ok(T::read_from_bytes(&reply.data).expect("every Identify structure is 4 KiB"))
+    }
+
+    /// `len` is a multiple of four, and at most 4 KiB, which every controller can transfer.
+    pub(crate) async fn log(&self, log: LogId, offset: u64, len: usize) -> Result<Vec<u8>, Status> {
+        let command = Command::get_log_page(log, Nsid::NONE, offset, len as u32 / 4 - 1);
+        Ok(self.execute(command, len).await?.data)
+    }
+
+    pub(crate) async fn get(&self, register: Register) -> Result<u64, Error> {
+        let reply = self.execute(Command::property_get(register), 0).await;
+        Ok(reply.map_err(|s| rejected(&format!("reading {register:?}"), s))?.completion.result())
+    }
+
+    pub(crate) async fn set(&self, register: Register, value: u32) -> Result<(), Error> {
+        let reply = self.execute(Command::property_set(register, value.into()), 0).await;
+        reply.map(drop).map_err(|status| rejected(&format!("writing {register:?}"), status))
+    }
+}
+
+pub(crate) fn rejected(what: &str, status: Status) -> Error {
+    error(ErrorKind::Rejected, format!("{what} failed: {status}"))
+}

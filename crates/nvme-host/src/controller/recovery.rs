@@ -1,0 +1,141 @@
+//! A controller's machine: one association after another, until it is stopped or gives up.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_lite::FutureExt;
+
+use super::association;
+use crate::error::{Error, ErrorKind, error};
+use crate::machine::Clock;
+use crate::shared::{Phase, Shared};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// An association that ends sooner than this does not bring the pause back down.
+const SETTLED: Duration = Duration::from_secs(5);
+
+/// The time without an association.
+struct Outage {
+    give_up_at: Instant,
+    /// The latest reason for it.
+    cause: Error,
+}
+
+/// However it ends, even by being dropped with its reactor, it tells everyone.
+pub(super) struct Keeper {
+    shared: Arc<Shared>,
+    cause: Error,
+}
+
+impl Keeper {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self {
+            shared,
+            cause: error(ErrorKind::Disconnected, "the reactor that ran it has stopped"),
+        }
+    }
+
+    pub(super) async fn run(mut self, clock: &Clock) {
+        let shared = &*self.shared;
+        // A live association ends itself, in good order.
+        let interrupted = async {
+            shared.until(|s| s.stop_requested && matches!(s.phase, Phase::Connecting)).await;
+            shut_down()
+        };
+        self.cause = keep(shared, clock).or(interrupted).await;
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let disks = self.shared.update(|state| {
+            state.phase = Phase::Stopped(self.cause.clone());
+            state.tracked()
+        });
+        for disk in disks {
+            disk.lose();
+            disk.announce();
+        }
+    }
+}
+
+fn shut_down() -> Error {
+    error(ErrorKind::Disconnected, "the controller has been shut down")
+}
+
+async fn keep(shared: &Shared, clock: &Clock) -> Error {
+    let (route, window) = (&shared.route, shared.route.options.reconnect_for);
+    let mut ended = association::run(shared, clock).await;
+    let mut pause = Duration::ZERO;
+    loop {
+        let (phase, first, stop) = shared.update(|state| {
+            (std::mem::take(&mut state.phase), state.epoch == 0, state.stop_requested)
+        });
+        let mut outage = match (phase, ended) {
+            _ if stop => return shut_down(),
+            (_, Err(cause)) if first => return cause,
+            (Phase::Doomed(cause), _) => return give_up(shared, &cause),
+            (Phase::Broken(cause), _) | (_, Err(cause)) => {
+                tracing::warn!("{route}: {cause}; reconnecting for up to {window:?}");
+                Outage { give_up_at: clock.now() + window, cause }
+            }
+            (_, Ok(())) => Outage {
+                give_up_at: clock.now() + window.max(route.connect_timeout()),
+                cause: error(ErrorKind::Disconnected, "its queue identifiers had run out"),
+            },
+        };
+        let began;
+        (began, ended) = loop {
+            pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+            match attempt(shared, clock, pause, outage.give_up_at).await {
+                Attempt::Served { began, ended } => break (began, ended),
+                Attempt::Failed(cause) => outage.cause = cause,
+                Attempt::TooLate if shared.read(|state| state.linked > 0) => {
+                    let cause = format!("{}, and a reactor with a channel is stuck", outage.cause);
+                    return give_up(shared, &error(ErrorKind::TimedOut, cause));
+                }
+                Attempt::TooLate => return give_up(shared, &outage.cause),
+            }
+        };
+        if ended.is_ok() || clock.now() - began >= SETTLED {
+            pause = Duration::ZERO;
+        }
+    }
+}
+
+enum Attempt {
+    /// An association went live, and has ended since.
+    Served {
+        began: Instant,
+        ended: Result<(), Error>,
+    },
+    Failed(Error),
+    TooLate,
+}
+
+async fn attempt(shared: &Shared, clock: &Clock, pause: Duration, give_up_at: Instant) -> Attempt {
+    let epoch = shared.read(|state| state.epoch);
+    let went_live = || shared.read(|state| state.epoch != epoch);
+    let associate = async {
+        clock.sleep(pause).await;
+        shared.until(|state| state.linked == 0).await;
+        let began = clock.now();
+        match association::run(shared, clock).await {
+            Err(cause) if !went_live() => Attempt::Failed(cause),
+            ended => Attempt::Served { began, ended },
+        }
+    };
+    let expire = async {
+        clock.sleep_until(give_up_at).await;
+        if went_live() { pending().await } else { Attempt::TooLate }
+    };
+    expire.or(associate).await
+}
+
+fn give_up(shared: &Shared, cause: &Error) -> Error {
+    let cause = cause.clone().about("gave up reconnecting");
+    tracing::error!("{}: {cause}", shared.route);
+    cause
+}

@@ -1,0 +1,151 @@
+//! Learning which namespaces there are, and following them as they change.
+
+use std::collections::BTreeSet;
+use std::future::pending;
+use std::time::Duration;
+
+use futures_lite::FutureExt;
+use nvme_spec::event::AsyncEvent;
+use nvme_spec::identify::{Cns, DATA_LEN, IdentifyNamespace, NamespaceList};
+use nvme_spec::log::LogId;
+use nvme_spec::register::Version;
+use nvme_spec::{Command, Nsid, Status};
+use zerocopy::FromBytes;
+
+use crate::control::{Control, rejected};
+use crate::describe::{Abilities, Description};
+use crate::error::{Error, ErrorKind, error};
+use crate::shared::{Catalogue, Shared};
+
+/// Bounds the scan of a list that never ends.
+const MAX_NAMESPACES: usize = 1 << 16;
+/// How often a missing namespace is looked for, in case its return is not announced.
+const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
+
+pub(super) struct Scanner<'a> {
+    pub(super) shared: &'a Shared,
+    pub(super) admin: &'a Control<'a>,
+    pub(super) abilities: &'a Abilities,
+}
+
+impl Scanner<'_> {
+    /// Trusts nothing that an earlier association said.
+    pub(super) async fn scan_all(&self) -> Result<(), Error> {
+        self.shared.update(|state| state.doubted.clear());
+        self.scan(Catalogue::new()).await
+    }
+
+    /// Ends only in failure.
+    pub(super) async fn follow(&self, notices: bool) -> Result<(), Error> {
+        let listen = async {
+            if notices {
+                self.listen().await;
+            }
+            pending().await
+        };
+        listen.or(self.rescan_when_in_doubt()).await
+    }
+
+    /// Ends if the controller refuses to report events.
+    async fn listen(&self) {
+        while let Ok(reply) = self.admin.execute(Command::async_event_request(), 0).await {
+            let event = AsyncEvent::from_bits(reply.completion.dw0.get());
+            // Reading an event's log also lets the controller report that kind again.
+            if event.log() == LogId::CHANGED_NAMESPACES {
+                let log = self.admin.log(event.log(), 0, DATA_LEN).await.unwrap_or_default();
+                let list = NamespaceList::read_from_bytes(&log).unwrap_or_default();
+                let mut changed: Vec<u32> = list.iter().map(|nsid| nsid.0).collect();
+                self.shared.update(|state| {
+                    if changed.first().is_none_or(|&nsid| nsid == Nsid::BROADCAST.0) {
+                        changed = state.catalogue.keys().copied().collect();
+                        changed.push(Nsid::BROADCAST.0);
+                    }
+                    changed.into_iter().for_each(|nsid| state.doubt(nsid));
+                });
+            } else {
+                tracing::info!("{}: the controller reports {event:?}", self.shared.route);
+            }
+        }
+    }
+
+    async fn rescan_when_in_doubt(&self) -> Result<(), Error> {
+        loop {
+            let doubt = self.shared.until(|state| !state.doubted.is_empty());
+            if self.shared.read(|state| state.tracked().iter().any(|disk| disk.is_held())) {
+                self.admin.clock.within(SEARCH_INTERVAL, doubt).await;
+            } else {
+                doubt.await;
+            }
+            let (doubted, mut known): (BTreeSet<_>, _) = self
+                .shared
+                .update(|state| (std::mem::take(&mut state.doubted), state.catalogue.clone()));
+            known.retain(|nsid, _| !doubted.contains(nsid));
+            self.scan(known).await?;
+        }
+    }
+
+    /// Lists the active namespaces, identifies those that are not `known`, and tells the disks.
+    async fn scan(&self, mut known: Catalogue) -> Result<(), Error> {
+        let mut catalogue = Catalogue::new();
+        for nsid in self.list().await? {
+            let found = match known.remove(&nsid.0) {
+                Some(Err(_)) | None => self.describe(nsid).await,
+                found => found,
+            };
+            catalogue.extend(found.map(|found| (nsid.0, found)));
+        }
+        let (route, now) = (&self.shared.route, self.admin.clock.now());
+        let changed = self.shared.update(|state| {
+            state.catalogue = catalogue;
+            let mut disks = state.tracked();
+            // What was doubted during this scan waits for the next.
+            disks.retain(|disk| {
+                !state.doubted.contains(&disk.nsid.0)
+                    && disk.reconcile(state.catalogue.get(&disk.nsid.0), route, now)
+            });
+            disks
+        });
+        changed.iter().for_each(|disk| disk.announce());
+        Ok(())
+    }
+
+    async fn list(&self) -> Result<Vec<Nsid>, Error> {
+        let mut all: Vec<Nsid> = Vec::new();
+        loop {
+            let (before, after) = (all.len(), all.last().copied().unwrap_or(Nsid::NONE));
+            let page = self.admin.identify::<NamespaceList>(Cns::ACTIVE_NAMESPACES, after).await;
+            all.extend(page.map_err(|status| rejected("listing the namespaces", status))?.iter());
+            if !all.is_sorted_by(|a, b| a < b) || all.last() == Some(&Nsid::BROADCAST) {
+                let cause = "the controller's list of namespaces is out of order or invalid";
+                return Err(error(ErrorKind::Protocol, cause));
+            }
+            if all.len() > MAX_NAMESPACES {
+                let cause = format!("the controller has over {MAX_NAMESPACES} namespaces");
+                return Err(error(ErrorKind::Unsupported, cause));
+            }
+            if all.len() - before < NamespaceList::CAPACITY {
+                return Ok(all);
+            }
+        }
+    }
+
+    /// `None` if it has gone since it was listed.
+    async fn describe(&self, nsid: Nsid) -> Option<Result<Description, Error>> {
+        let identify = async {
+            let id: IdentifyNamespace = self.admin.identify(Cns::NAMESPACE, nsid).await?;
+            if id.nsze == 0 {
+                return Err(Status::INVALID_NAMESPACE);
+            }
+            let mut descriptors = [0; DATA_LEN];
+            if self.abilities.version >= Version::V1_3 {
+                descriptors = self.admin.identify(Cns::NAMESPACE_DESCRIPTORS, nsid).await?;
+            }
+            Ok(Description::new(self.abilities, &id, &descriptors))
+        };
+        match identify.await {
+            Ok(found) => Some(found),
+            Err(status) if status.code() == Status::INVALID_NAMESPACE => None,
+            Err(status) => Some(Err(rejected("Identify", status))),
+        }
+    }
+}

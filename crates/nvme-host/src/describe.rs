@@ -1,0 +1,239 @@
+//! What Identify's answers mean, and which of them cannot be true.
+
+use std::time::Duration;
+
+use bdev_core::{BdevInfo, Identity};
+use nvme_spec::identify::{
+    ControllerType, Csi, DescriptorType, IdentifyController, IdentifyNamespace, NvmController,
+    descriptors, dlfeat, nsattr, nsfeat, oaes, oncs, vwc,
+};
+use nvme_spec::register::Version;
+use nvme_spec::{Command, ascii};
+use uuid::{Uuid, uuid};
+
+use crate::bring_up::{Enabled, SHUTDOWN_TIMEOUT};
+use crate::controller::ControllerInfo;
+use crate::error::{Error, ErrorKind, error};
+
+/// The largest transfer, whatever the controller allows.
+const MAX_TRANSFER: u64 = 16 << 20;
+const MAX_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(60);
+/// Turns an EUI-64 into a UUID. Hosts know a disk by the result, so it can never change.
+const FROM_EUI64: Uuid = uuid!("b5a0d1c4-7e2f-4a69-8c13-5d9e6f0a2b47");
+
+/// What a controller can do. Sizes are in bytes unless their name says blocks.
+pub(crate) struct Abilities {
+    pub(crate) info: ControllerInfo,
+    pub(crate) version: Version,
+    pub(crate) max_depth: u16,
+    pub(crate) in_capsule: u32,
+    pub(crate) keeps_alive: bool,
+    pub(crate) announces_namespaces: bool,
+    pub(crate) shutdown_timeout: Duration,
+    page_size: u64,
+    max_transfer: u64,
+    max_zeroes: u64,
+    max_unmap_blocks: u64,
+    atomic_blocks: u64,
+    oncs: u16,
+    volatile_cache: bool,
+}
+
+/// A limit given as a power of two in pages, where zero means none.
+fn limit(page_size: u64, exponent: u8) -> u64 {
+    if exponent == 0 { u64::MAX } else { page_size << exponent.min(32) }
+}
+
+impl Abilities {
+    pub(crate) fn new(enabled: Enabled, id: &IdentifyController) -> Result<Self, Error> {
+        let impossible = |what: String| Err(error(ErrorKind::Protocol, what));
+        if !matches!(id.cntrltype, ControllerType::IO | ControllerType::NOT_REPORTED) {
+            let cause = "it is a discovery or administrative controller, which has no disks";
+            return Err(error(ErrorKind::Unsupported, cause));
+        }
+        if id.cntlid != enabled.cntlid {
+            let (was, is) = (enabled.cntlid, id.cntlid);
+            return impossible(format!("controller {was} identifies itself as controller {is}"));
+        }
+        if enabled.cap.mqes_z() == 0 {
+            return impossible("the controller's queues hold no commands (MQES is 0)".into());
+        }
+        let Some(in_capsule) = id.ioccsz.get().saturating_mul(16).checked_sub(Command::SIZE as u32)
+        else {
+            let size = id.ioccsz;
+            return impossible(format!(
+                "the controller's capsules hold no command (IOCCSZ {size})"
+            ));
+        };
+        let text = |field: &[u8]| ascii::trim(field).to_owned();
+        let page_size = 4096 << enabled.cap.mpsmin();
+        let entry_time = Duration::from_micros(id.rtd3e.get().into());
+        Ok(Self {
+            info: ControllerInfo {
+                serial: text(&id.sn),
+                model: text(&id.mn),
+                firmware: text(&id.fr),
+            },
+            version: id.ver.get().into(),
+            // Older controllers leave MAXCMD at zero.
+            max_depth: enabled.cap.mqes_z().min(if id.maxcmd == 0 { !0 } else { id.maxcmd.get() }),
+            // Data that would have to start at an offset travels outside the capsule instead.
+            in_capsule: if id.icdoff == 0 { in_capsule } else { 0 },
+            keeps_alive: id.kas != 0,
+            announces_namespaces: id.oaes.get() & oaes::NAMESPACE_ATTRIBUTE != 0,
+            shutdown_timeout: entry_time.clamp(SHUTDOWN_TIMEOUT, MAX_SHUTDOWN_TIMEOUT),
+            page_size,
+            max_transfer: limit(page_size, id.mdts).min(MAX_TRANSFER),
+            max_zeroes: u64::MAX,
+            max_unmap_blocks: u32::MAX.into(),
+            atomic_blocks: u64::from(id.awupf_z.get()) + 1,
+            oncs: id.oncs.get(),
+            volatile_cache: id.vwc & vwc::PRESENT != 0,
+        })
+    }
+
+    pub(crate) fn apply(&mut self, limits: &NvmController) {
+        self.max_zeroes = limit(self.page_size, limits.wzsl);
+        let stated = [limits.dmrsl.get().into(), limits.dmsl.get()].into_iter().filter(|&n| n != 0);
+        self.max_unmap_blocks = stated.fold(self.max_unmap_blocks, u64::min);
+    }
+}
+
+/// What tells a namespace from any other that may come to have its number.
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Names {
+    uuid: [u8; 16],
+    nguid: [u8; 16],
+    eui64: [u8; 8],
+}
+
+/// A namespace that can be used.
+#[derive(Clone, Debug)]
+pub(crate) struct Description {
+    pub(crate) info: BdevInfo,
+    pub(crate) zeroes_deallocate: bool,
+    names: Names,
+    /// The subsystem's, which is all there is to go by if the namespace has no names.
+    serial: String,
+}
+
+impl Description {
+    pub(crate) fn new(
+        controller: &Abilities,
+        id: &IdentifyNamespace,
+        descriptor_list: &[u8],
+    ) -> Result<Self, Error> {
+        let mut names = Names { uuid: [0; 16], nguid: id.nguid, eui64: id.eui64 };
+        for (kind, value) in descriptors(descriptor_list) {
+            let name: &mut [u8] = match kind {
+                DescriptorType::UUID => &mut names.uuid,
+                DescriptorType::NGUID => &mut names.nguid,
+                DescriptorType::EUI64 => &mut names.eui64,
+                DescriptorType::CSI if value != [Csi::NVM.0] => {
+                    let cause = "it is a zoned or key-value namespace, not a plain disk";
+                    return Err(error(ErrorKind::Unsupported, cause));
+                }
+                _ => continue,
+            };
+            if name.len() != value.len() {
+                let cause = format!("its {kind:?} is {} bytes long", value.len());
+                return Err(error(ErrorKind::Protocol, cause));
+            }
+            name.copy_from_slice(value);
+        }
+        Ok(Self {
+            info: disk_info(controller, id, block_size(controller, id)?),
+            zeroes_deallocate: id.dlfeat & dlfeat::WRITE_ZEROES_DEALLOCATES != 0,
+            names,
+            serial: controller.info.serial.clone(),
+        })
+    }
+
+    pub(crate) fn identity(&self) -> Option<Identity> {
+        let given = |name: [u8; 16]| (name != [0; 16]).then_some(name);
+        let Names { uuid, nguid, eui64 } = self.names;
+        let derived = || (eui64 != [0; 8]).then(|| Uuid::new_v5(&FROM_EUI64, &eui64));
+        let uuid = given(uuid).or(given(nguid)).map(Uuid::from_bytes).or_else(derived)?;
+        let mut identity = Identity::new(uuid);
+        identity.nguid = given(nguid).unwrap_or(identity.nguid);
+        Some(identity)
+    }
+
+    /// Why `new` cannot stand in for this, if it cannot. The disk's users were told its limits and
+    /// its cache once, and cannot be told again.
+    pub(crate) fn conflict(&self, new: &Self) -> Option<&'static str> {
+        let (was, is) = (&self.info, &new.info);
+        if self.names != new.names || self.names == Names::default() && self.serial != new.serial {
+            Some("another namespace has taken its place")
+        } else if was.block_size != is.block_size {
+            Some("its block size has changed")
+        } else if is.volatile_cache && !was.volatile_cache {
+            Some("it has gained a volatile cache")
+        } else if is.max_transfer_blocks < was.max_transfer_blocks {
+            Some("its transfer limit has shrunk")
+        } else {
+            None
+        }
+    }
+}
+
+fn block_size(controller: &Abilities, id: &IdentifyNamespace) -> Result<u32, Error> {
+    let impossible = |cause: String| error(ErrorKind::Protocol, cause);
+    let unsupported = |cause: String| error(ErrorKind::Unsupported, cause);
+    let format = id.lba_format().ok_or_else(|| {
+        impossible(format!("it uses a block format that it does not list (FLBAS {})", id.flbas))
+    })?;
+    if format.ms != 0 {
+        let cause = format!("its blocks carry {} bytes of metadata; format it without", format.ms);
+        return Err(unsupported(cause));
+    }
+    let size = format.block_size().filter(|&size| size <= 65_536).ok_or_else(|| {
+        unsupported(format!("its block size, 2^{}, is not from 512 to 65536", format.lbads))
+    })?;
+    if u64::from(size) > controller.max_transfer {
+        Err(impossible(format!("a block of {size} bytes is more than the controller transfers")))
+    } else if id.nsze.get() > i64::MAX as u64 / u64::from(size) {
+        Err(impossible(format!("its {} blocks would be 8 EiB or more", id.nsze)))
+    } else {
+        Ok(size)
+    }
+}
+
+fn disk_info(controller: &Abilities, id: &IdentifyNamespace, block_size: u32) -> BdevInfo {
+    let to_blocks = |bytes: u64| (bytes / u64::from(block_size)).min(Command::MAX_BLOCKS.into());
+    let count = |field_z: nvme_spec::U16| u64::from(field_z.get()) + 1;
+    // Sizes are powers of two above the block layer, and an odd one promises nothing when aligned.
+    let to_bytes = |blocks: u64| match u32::try_from(blocks * u64::from(block_size)) {
+        Ok(bytes) if bytes.is_power_of_two() => bytes,
+        _ => block_size,
+    };
+    let mut info = BdevInfo::new(block_size, id.nsze.get());
+    info.max_transfer_blocks = to_blocks(controller.max_transfer);
+    if id.nsfeat & nsfeat::OPTIMAL_IO != 0 {
+        info.physical_block_size = to_bytes(count(id.npwg_z));
+        info.discard_size = to_bytes(count(id.npdg_z));
+    }
+    let atomic = match id.nsfeat & nsfeat::ATOMICS != 0 {
+        true if id.nabo != 0 => 1,
+        true if id.nawupf_z != 0 => count(id.nawupf_z),
+        _ => controller.atomic_blocks,
+    };
+    info.atomic_write_size = to_bytes(atomic.min(info.max_transfer_blocks));
+
+    let offers = |command| controller.oncs & command != 0;
+    let max_zeroes_blocks = to_blocks(controller.max_zeroes);
+    info.compare = offers(oncs::COMPARE);
+    // `unmap_zeroes` stays off whatever DLFEAT says, since a controller may ignore a deallocation.
+    info.unmap = offers(oncs::DATASET_MANAGEMENT);
+    info.write_zeroes = offers(oncs::WRITE_ZEROES) && max_zeroes_blocks > 0;
+    if info.unmap {
+        info.max_erase_blocks = controller.max_unmap_blocks;
+    }
+    if info.write_zeroes {
+        info.max_erase_blocks = info.max_erase_blocks.min(max_zeroes_blocks);
+    }
+    info.volatile_cache = controller.volatile_cache;
+    info.read_only = id.nsattr & nsattr::WRITE_PROTECTED != 0;
+    (info.fua, info.shared) = (true, true);
+    info
+}

@@ -1,0 +1,54 @@
+//! An NVMe host: it connects to a controller, keeps the connection up, and offers the controller's
+//! namespaces as disks.
+//!
+//! A transport's crate makes the [`Connector`]. The rest is the same for all of them:
+//!
+//! ```
+//! use bdev_core::Disk;
+//! use nvme_host::{Connector, Controller, Options};
+//!
+//! async fn first_disk(connector: Connector) -> Result<Disk, Box<dyn std::error::Error>> {
+//!     let options = Options::new();
+//!     let records = nvme_host::discover(&connector, &options).await?;
+//!     let subsystem = &records.first().ok_or("the target offers nothing")?.nqn;
+//!     let controller = Controller::connect(connector, subsystem, &options).await?;
+//!     Ok(Disk::new("remote0", controller.namespace(1)?)?)
+//! }
+//! ```
+//!
+//! When a connection breaks or a command times out, the host closes all of the controller's
+//! connections, connects again, and repeats what was unfinished. Requests wait meanwhile.
+
+#![forbid(unsafe_code)]
+
+mod bring_up;
+mod control;
+mod controller;
+mod describe;
+mod discovery;
+mod error;
+mod host_name;
+mod machine;
+mod namespace;
+mod options;
+mod port;
+mod queue;
+mod queue_set;
+mod request;
+mod shared;
+mod transport;
+
+pub use controller::{Controller, ControllerInfo};
+pub use discovery::{DiscoveryRecord, discover};
+pub use error::{Error, ErrorKind};
+pub use namespace::Namespace;
+pub use options::Options;
+pub use transport::Connector;
+
+/// For Millrace's own crates. Nothing here is covered by the compatibility promise.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::error::error;
+    pub use crate::queue::{Queue, Tag};
+    pub use crate::transport::{Link, Opening, QueueSpec, Transport, Wake, connector};
+}

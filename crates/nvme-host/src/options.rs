@@ -1,0 +1,126 @@
+//! What a user may choose about a controller.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nvme_spec::Nqn;
+
+use crate::error::{Error, ErrorKind, error};
+use crate::host_name::HostName;
+use crate::queue::Queue;
+use crate::transport::{Connector, Transport};
+
+/// Stands in for a duration that an `Instant` cannot hold.
+const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// Connect carries the keep-alive timeout as 32 bits of milliseconds.
+const MAX_KEEP_ALIVE: Duration = Duration::from_millis(u32::MAX as u64);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Settings for [`Controller::connect`](crate::Controller::connect) and
+/// [`discover`](crate::discover), which check them.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    host_nqn: Option<String>,
+    pub(crate) keep_alive: Duration,
+    pub(crate) io_timeout: Duration,
+    pub(crate) reconnect_for: Duration,
+    pub(crate) queue_depth: u16,
+    pub(crate) connections: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            host_nqn: None,
+            keep_alive: Duration::from_secs(10),
+            io_timeout: Duration::from_secs(30),
+            reconnect_for: Duration::from_secs(60),
+            queue_depth: 128,
+            connections: 1,
+        }
+    }
+}
+
+impl Options {
+    /// The defaults that each method states.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The name by which targets know this host. The default is the one in `/etc/nvme/hostnqn`,
+    /// or else one derived from the machine's id, or else one that lasts as long as the process.
+    pub fn host_nqn(self, nqn: &str) -> Self {
+        Self { host_nqn: Some(nqn.into()), ..self }
+    }
+
+    /// How long either end bears the other's silence: 10 s. A Keep Alive goes out twice in that
+    /// time. Zero sends none.
+    pub fn keep_alive(self, timeout: Duration) -> Self {
+        Self { keep_alive: timeout.min(MAX_KEEP_ALIVE), ..self }
+    }
+
+    /// How long a command may take before the host reconnects and repeats it: 30 s.
+    pub fn io_timeout(self, timeout: Duration) -> Self {
+        Self { io_timeout: timeout.min(FOR_EVER), ..self }
+    }
+
+    /// How long requests wait for a lost controller or a missing namespace to return, before the
+    /// disk is given up for good: 60 s. Zero never reconnects.
+    pub fn reconnect_for(self, window: Duration) -> Self {
+        Self { reconnect_for: window.min(FOR_EVER), ..self }
+    }
+
+    /// The most commands in flight on one connection: 128. The controller may allow fewer, and
+    /// more than 1,023 are never used. Further requests wait in order.
+    pub fn queue_depth(self, depth: u16) -> Self {
+        Self { queue_depth: depth.min(Queue::MAX_DEPTH), ..self }
+    }
+
+    /// How many I/O queues each reactor opens and spreads its requests over: 1. It opens fewer if
+    /// the controller has not enough for every reactor.
+    pub fn connections(self, count: usize) -> Self {
+        Self { connections: count, ..self }
+    }
+}
+
+/// All that it takes to reach one subsystem, checked.
+pub(crate) struct Route {
+    pub(crate) transport: Arc<dyn Transport>,
+    pub(crate) subsystem: Nqn,
+    pub(crate) host: HostName,
+    pub(crate) options: Options,
+}
+
+impl Route {
+    pub(crate) fn new(via: &Connector, subsystem: Nqn, options: &Options) -> Result<Self, Error> {
+        let zeroes = [
+            (options.io_timeout.is_zero(), "I/O timeout"),
+            (options.queue_depth == 0, "queue depth"),
+            (options.connections == 0, "number of connections"),
+        ];
+        if let Some((_, option)) = zeroes.iter().find(|(is_zero, _)| *is_zero) {
+            return Err(error(ErrorKind::InvalidInput, format!("the {option} cannot be zero")));
+        }
+        let host = match &options.host_nqn {
+            Some(name) => HostName::parse(name)?,
+            None => HostName::of_this_machine(),
+        };
+        Ok(Self { transport: via.0.clone(), subsystem, host, options: options.clone() })
+    }
+
+    /// How long a queue may take to open and to have its Connect answered.
+    pub(crate) fn connect_timeout(&self) -> Duration {
+        self.options.io_timeout.min(CONNECT_TIMEOUT)
+    }
+}
+
+impl std::fmt::Display for Route {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.subsystem.is_discovery() {
+            write!(f, "discovery at {}", self.transport)
+        } else {
+            write!(f, "{} at {}", self.subsystem, self.transport)
+        }
+    }
+}

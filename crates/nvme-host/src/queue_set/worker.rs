@@ -1,0 +1,198 @@
+//! A queue set's machine: it joins each association, and feeds its queues until that ends.
+
+use std::future::poll_fn;
+use std::ops::RangeInclusive;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use bdev_core::IoError;
+use futures_lite::FutureExt;
+use nvme_spec::Status;
+
+use super::QueueSet;
+use crate::bring_up;
+use crate::control::Control;
+use crate::error::Error;
+use crate::machine::Clock;
+use crate::port::{self, Port};
+use crate::request::{Request, io_error};
+use crate::shared::{Offer, Phase, State};
+use crate::transport::QueueSpec;
+
+/// A set's part in one association.
+struct Grant {
+    epoch: u64,
+    offer: Offer,
+    ids: RangeInclusive<u16>,
+}
+
+/// However it ends, even by being dropped with its reactor, no request is left waiting.
+pub(super) struct Worker(pub(super) Rc<QueueSet>);
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.0.closed.set(true);
+        self.0.unlink();
+        self.0.backlog.borrow_mut().fail_if(IoError::Removed, |_| true);
+    }
+}
+
+impl Worker {
+    pub(super) async fn run(self, clock: &Clock) {
+        let set = &*self.0;
+        // This comes first in each poll, whatever the links are doing.
+        let attend = poll_fn(|cx| {
+            set.worker.borrow_mut().clone_from(cx.waker());
+            if set.needs_sweep.take() {
+                let mut backlog = set.backlog.borrow_mut();
+                backlog.fail_if(IoError::Removed, |request| request.path.shut_down.get());
+            }
+            Poll::Pending
+        });
+        attend.or(self.join_each_association(clock)).await;
+    }
+
+    async fn join_each_association(&self, clock: &Clock) {
+        let (set, shared) = (&*self.0, &*self.0.shared);
+        let mut refused_since = None;
+        while let Some(grant) = self.await_grant().await {
+            let mut ports = Vec::new();
+            let ended = async {
+                shared.until(|state| !(state.carries(grant.epoch) && state.is_live())).await;
+                Ok(false)
+            };
+            let failure = match ended.or(self.connect(&grant, &mut ports, clock)).await {
+                Ok(false) => None,
+                Ok(true) => {
+                    refused_since = None;
+                    self.serve(grant.epoch, &mut ports, clock).await.err().map(Phase::Broken)
+                }
+                // An admin queue that always connects must not keep requests waiting for ever.
+                Err(cause) => {
+                    let refused_for = clock.now() - *refused_since.get_or_insert(clock.now());
+                    let hopeless = refused_for >= shared.route.options.reconnect_for;
+                    let cause = cause.about("opening an I/O queue");
+                    Some(if hopeless { Phase::Doomed(cause) } else { Phase::Broken(cause) })
+                }
+            };
+            shared.update(|state| match failure {
+                Some(phase) if state.carries(grant.epoch) => state.phase = phase,
+                _ => {}
+            });
+            let queues = port::close(ports, clock).await;
+            let unanswered = queues.into_iter().flat_map(|queue| queue.into_unanswered()).collect();
+            set.backlog.borrow_mut().unanswered(unanswered);
+            set.unlink();
+        }
+    }
+
+    /// Waits for a channel and a live association. `None` when there will be no more.
+    async fn await_grant(&self) -> Option<Grant> {
+        let (set, shared) = (&*self.0, &*self.0.shared);
+        let wanted = |state: &State| set.paths.get() > 0 && state.is_live();
+        let starved = |state: &State| {
+            wanted(state) && state.is_overbooked() && state.queue_ids_spent == state.offer.queues
+        };
+        loop {
+            shared.until(|state| state.is_ending() || wanted(state)).await;
+            if shared.read(State::is_ending) {
+                return None;
+            }
+            if shared.read(starved) {
+                tracing::error!("{}: it now has too few I/O queues for the reactors", shared.route);
+                let refuse = poll_fn(|_| {
+                    set.backlog.borrow_mut().fail_if(io_error(Status::INVALID_QUEUE_ID), |_| true);
+                    Poll::Pending
+                });
+                shared.until(|state| !starved(state)).or(refuse).await;
+            } else if let Some(grant) = shared.update(|state| self.claim(state)) {
+                return Some(grant);
+            }
+        }
+    }
+
+    fn claim(&self, state: &mut State) -> Option<Grant> {
+        if !state.is_live() {
+            return None;
+        }
+        let ids = state.take_queue_ids(self.0.shared.route.options.connections);
+        if ids.is_empty() {
+            // Only a new association frees the identifiers that are spent.
+            state.phase = Phase::Draining;
+            return None;
+        }
+        self.0.recount(state, self.0.paths.get(), true);
+        Some(Grant { epoch: state.epoch, offer: state.offer, ids })
+    }
+
+    async fn connect(
+        &self,
+        grant: &Grant,
+        ports: &mut Vec<Port>,
+        clock: &Clock,
+    ) -> Result<bool, Error> {
+        let (route, Offer { cntlid, depth, in_capsule, .. }) = (&self.0.shared.route, grant.offer);
+        for id in grant.ids.clone() {
+            let spec = QueueSpec { id, depth, in_capsule };
+            let queue = Control::new(Port::open(route, spec, clock).await?, clock);
+            let connected = queue.run(bring_up::connect(&queue, route, spec, cntlid, 0)).await;
+            ports.push(queue.into_port());
+            connected?;
+        }
+        Ok(true)
+    }
+
+    /// The steady state. `Ok` when the association has ended for a reason found elsewhere.
+    async fn serve(&self, epoch: u64, ports: &mut [Port], clock: &Clock) -> Result<(), Error> {
+        let mut watch = self.0.shared.watch();
+        let mut draining = false;
+        poll_fn(|cx| {
+            let standing = |state: &State| (state.carries(epoch), state.is_live());
+            if let Some((carries, live)) = watch.changed(cx, standing) {
+                if !carries {
+                    return Poll::Ready(Ok(()));
+                }
+                draining = !live;
+                self.0.backlog.borrow_mut().release_held();
+            }
+            self.turn(cx, ports, clock, draining)?;
+            let drained = draining && ports.iter().all(|port| port.queue.is_idle());
+            if drained { Poll::Ready(Ok(())) } else { Poll::Pending }
+        })
+        .await
+    }
+
+    #[inline]
+    fn turn(
+        &self,
+        cx: &mut Context<'_>,
+        ports: &mut [Port],
+        clock: &Clock,
+        draining: bool,
+    ) -> Result<(), Error> {
+        let mut backlog = self.0.backlog.borrow_mut();
+        backlog.release_due(clock);
+        while !draining
+            && let Some(port) = roomiest(ports)
+            && let Some(request) = backlog.pop()
+        {
+            port.queue.start(Request::Io(request), clock.now());
+        }
+        for port in &mut *ports {
+            let health = port.poll(cx, clock);
+            while let Some((request, status)) = port.queue.take_failed() {
+                backlog.failed(request, status, clock);
+            }
+            health?;
+        }
+        if !draining && backlog.has_ready() && roomiest(ports).is_some() {
+            cx.waker().wake_by_ref();
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+fn roomiest(ports: &mut [Port]) -> Option<&mut Port> {
+    ports.iter_mut().max_by_key(|port| port.queue.room()).filter(|port| port.queue.room() > 0)
+}
