@@ -26,6 +26,11 @@ pub enum Pattern {
 }
 
 impl Pattern {
+    /// Whether its requests have buffers.
+    pub fn has_data(self) -> bool {
+        matches!(self, Self::Transfer { .. } | Self::Verify)
+    }
+
     /// Whether it destroys what the disk holds.
     pub fn writes(self) -> bool {
         !matches!(self, Self::Transfer { read_percent: 100, .. } | Self::Flush)
@@ -64,8 +69,7 @@ pub struct Workload {
 impl Workload {
     /// The lengths of one request's buffers.
     pub(crate) fn buffers(&self) -> impl Iterator<Item = usize> + use<> {
-        let has_data = matches!(self.pattern, Pattern::Transfer { .. } | Pattern::Verify);
-        let len = if has_data { self.io_size } else { 0 };
+        let len = if self.pattern.has_data() { self.io_size } else { 0 };
         (0..len).step_by(MAX_BUF).map(move |start| MAX_BUF.min(len - start))
     }
 

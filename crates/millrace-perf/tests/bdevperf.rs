@@ -5,6 +5,11 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use millrace::Disk;
+use millrace::bdev::{MallocDisk, Op};
+use millrace::reactor::{CoreSet, Options, Placement, Runtime};
+use nvmf_target::{SubsystemOptions, Target};
+use nvmf_tcp::ListenOptions;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -83,11 +88,34 @@ fn text_goes_to_standard_output_and_no_progress_to_a_pipe() {
 
 #[test]
 fn a_lone_file_is_verified_from_every_core_given() {
-    let cores: Vec<usize> = millrace::reactor::CoreSet::allowed().iter().take(2).collect();
+    let cores: Vec<usize> = CoreSet::allowed().iter().take(2).collect();
     let (mask, main) = (format!("{cores:?}").replace(' ', ""), cores[cores.len() - 1]);
     let report = json(&format!("--disk a.img?size=4M -w verify -o 1536 -m {mask} -p {main}"));
     assert_eq!(report["jobs"].as_array().unwrap().len(), cores.len());
     assert_eq!((&report["jobs"][0]["core"], &report["errors"]), (&main.into(), &0.into()));
+}
+
+#[test]
+fn a_remote_disk_is_verified_over_several_connections() {
+    let runtime = Runtime::start(&Placement::Unpinned(1), &Options::new()).unwrap();
+    let target = Target::new(runtime.reactors());
+    let subsystem =
+        target.add_subsystem("nqn.2026-01.com.example:one", &SubsystemOptions::new()).unwrap();
+    let disk = Disk::new("ram", MallocDisk::new(4096, 1024).unwrap()).unwrap();
+    subsystem.add_namespace(&disk, None).unwrap();
+    subsystem.allow_any_host(true);
+    let listening = target.clone();
+    let listener = runtime.reactors()[0].spawn(|| async move {
+        nvmf_tcp::listen(&listening, "127.0.0.1:0".parse().unwrap(), &ListenOptions::new())
+    });
+    let listener = listener.wait().unwrap().unwrap();
+    subsystem.add_listener(&listener).unwrap();
+
+    let address = listener.address();
+    let report =
+        json(&format!("--disk tcp://{address}?digests=both -w verify -q 8 --connections 3"));
+    let writes = disk.stats().of(Op::Write).requests;
+    assert!(writes >= 8 && report["requests"] == 2 * writes, "{writes}: {report}");
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! From a spelling to a disk.
 
+#[cfg(feature = "tcp")]
+mod tcp;
+
 use std::io;
 use std::path::Path;
 
@@ -41,6 +44,7 @@ async fn open_source(spec: &DiskSpec, tuning: HostTuning) -> io::Result<Disk> {
     }
 }
 
+#[cfg(not(feature = "tcp"))]
 mod tcp {
     use super::{Disk, DiskSpec, HostTuning, io};
     use crate::spec::Endpoint;
@@ -51,7 +55,7 @@ mod tcp {
         _: Option<&str>,
         _: HostTuning,
     ) -> io::Result<Disk> {
-        let reason = "the TCP driver is not in this build";
+        let reason = "the TCP driver is not in this build; enable the feature \"tcp\" of millrace";
         Err(io::Error::new(io::ErrorKind::Unsupported, reason))
     }
 }

@@ -51,7 +51,7 @@ pub(crate) struct Args {
     pub(crate) workload: Name,
 
     /// The share of reads in rw and randrw [default: 50]
-    #[arg(short = 'M', long, value_parser = value_parser!(u8).range(..=100))]
+    #[arg(short = 'M', long, value_name = "PERCENT", value_parser = value_parser!(u8).range(..=100))]
     read_percent: Option<u8>,
 
     /// How long to measure

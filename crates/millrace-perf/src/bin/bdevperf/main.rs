@@ -16,7 +16,7 @@ use futures_lite::future::or;
 use millrace::internal::{HostTuning, Kind, kind, open_tuned, probe};
 use millrace::reactor::{self, Handle, Options, Runtime};
 use millrace::{Disk, DiskSpec};
-use millrace_perf::internal::{Measured, Stop, Workload, plan, run};
+use millrace_perf::internal::{Measured, Pattern, Stop, Workload, plan, run};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
@@ -55,13 +55,13 @@ fn bdevperf(args: &Args) -> Result<()> {
     let main = reactors[0].1;
 
     let (specs, tuning, signalled) = (args.disks.clone(), args.tuning(), stop.clone());
-    let guard = workload.pattern.writes() && !args.force;
+    let force = args.force;
     let opened = main.spawn(move || async move {
         let signal = async {
             signalled.requested().await;
             None
         };
-        or(async { Some(open_all(&specs, tuning, guard).await) }, signal).await
+        or(async { Some(open_all(&specs, tuning, workload.pattern, force).await) }, signal).await
     });
     let Some(disks) = opened.wait()?.transpose()? else {
         tracing::info!("interrupted before the run began");
@@ -72,15 +72,23 @@ fn bdevperf(args: &Args) -> Result<()> {
     outcome
 }
 
-/// With `guard`, a disk that holds something is refused before any disk is written.
-async fn open_all(specs: &[DiskSpec], tuning: HostTuning, guard: bool) -> Result<Vec<Disk>> {
+/// A disk that holds something is refused before any lasting disk is written.
+async fn open_all(
+    specs: &[DiskSpec],
+    tuning: HostTuning,
+    pattern: Pattern,
+    force: bool,
+) -> Result<Vec<Disk>> {
     let mut disks = Vec::new();
     let opened = async {
         for spec in specs {
             let disk = open_tuned(spec, tuning).await?;
             disks.push(disk.clone());
-            if guard {
+            if pattern.writes() && !force {
                 check_unused(&disk).await?;
+            }
+            if kind(spec) == Kind::Ram && pattern.has_data() {
+                populate(&disk).await?;
             }
         }
         Ok(())
@@ -106,6 +114,25 @@ async fn check_unused(disk: &Disk) -> Result<()> {
             "cannot read disk {name:?} to see what it holds: {error}; add --force to write anyway"
         ),
     }
+}
+
+/// A RAM disk takes its memory as it is written. Without this, a run would measure page faults, and
+/// reads of the one page of zeroes that the kernel shares.
+async fn populate(disk: &Disk) -> Result<()> {
+    const STEP: u64 = 1 << 20;
+    let (channel, info) = (disk.channel()?, disk.info());
+    if info.read_only {
+        return Ok(());
+    }
+    let mut buf = reactor::pool().alloc(STEP as usize).await?;
+    buf.fill(0);
+    for offset in (0..info.size()).step_by(STEP as usize) {
+        buf.set_len(STEP.min(info.size() - offset) as usize);
+        let result;
+        (result, buf) = channel.write(offset / u64::from(info.block_size), buf).await;
+        result.with_context(|| format!("cannot fill disk {:?}", disk.name()))?;
+    }
+    Ok(())
 }
 
 async fn close_all(disks: Vec<Disk>) {

@@ -1,0 +1,143 @@
+//! A namespace over NVMe/TCP.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use bdev_core::Disk;
+use nvme_host::{Connector, Controller, DiscoveryRecord, ErrorKind};
+use nvmf_tcp::HostOptions;
+
+use super::HostTuning;
+use crate::spec::{DiskSpec, Endpoint};
+
+/// The most subsystems that an error lists.
+const LISTED: usize = 16;
+
+struct Host {
+    wire: HostOptions,
+    options: nvme_host::Options,
+}
+
+pub(super) async fn open(
+    spec: &DiskSpec,
+    endpoint: &Endpoint,
+    nqn: Option<&str>,
+    tuning: HostTuning,
+) -> io::Result<Disk> {
+    let (host, endpoint) = (Host::new(spec, tuning), endpoint.clone());
+    let addresses = reactor_runtime::spawn_blocking(move || endpoint.resolve()).await??;
+    let controller = match nqn {
+        Some(nqn) => first_to_answer(&addresses, async |at| host.connect(at, nqn).await).await?.1,
+        None => host.discover_and_connect(&addresses).await?,
+    };
+    let namespace = match spec.options.nsid.or(controller.namespaces().first().copied()) {
+        Some(nsid) => controller.namespace(nsid).map_err(io::Error::from),
+        None => Err(not_found("the subsystem has no namespace; add one on the target")),
+    };
+    let disk = namespace.and_then(|namespace| super::name(spec, namespace));
+    if disk.is_err() {
+        controller.shutdown().await;
+    }
+    disk
+}
+
+impl Host {
+    fn new(spec: &DiskSpec, tuning: HostTuning) -> Self {
+        let given = &spec.options;
+        let mut options = nvme_host::Options::new();
+        if let Some(nqn) = &given.host_nqn {
+            options = options.host_nqn(nqn);
+        }
+        if let Some(depth) = tuning.queue_depth {
+            options = options.queue_depth(depth);
+        }
+        if let Some(count) = tuning.connections {
+            options = options.connections(count.into());
+        }
+        let wire = HostOptions::new().header_digest(given.header_digest);
+        Self { wire: wire.data_digest(given.data_digest), options }
+    }
+
+    fn connector(&self, address: SocketAddr) -> Connector {
+        nvmf_tcp::connector(address, &self.wire)
+    }
+
+    async fn connect(&self, at: SocketAddr, nqn: &str) -> Result<Controller, nvme_host::Error> {
+        Controller::connect(self.connector(at), nqn, &self.options).await
+    }
+
+    async fn discover_and_connect(&self, addresses: &[SocketAddr]) -> io::Result<Controller> {
+        let ask = async |at| nvme_host::discover(&self.connector(at), &self.options).await;
+        let (asked, records) = first_to_answer(addresses, ask).await?;
+        let records = only_subsystem(&records, asked.port())?;
+        let nqn = &records[0].nqn;
+        // The address that was typed comes first: behind NAT, the advertised one leads nowhere.
+        let refusal = match self.connect(asked, nqn).await {
+            Ok(controller) => return Ok(controller),
+            Err(refusal) => refusal,
+        };
+        let elsewhere = records.iter().filter_map(|record| advertised(record, asked.ip()));
+        let elsewhere: Vec<_> = elsewhere.filter(|&address| address != asked).collect();
+        let is_not_here = [ErrorKind::UnknownSubsystem, ErrorKind::HostRefused];
+        if elsewhere.is_empty() || !is_not_here.contains(&refusal.kind()) {
+            return Err(refusal.into());
+        }
+        Ok(first_to_answer(&elsewhere, async |at| self.connect(at, nqn).await).await?.1)
+    }
+}
+
+/// Tries `addresses`, of which there is at least one, until something listens at one.
+async fn first_to_answer<T>(
+    addresses: &[SocketAddr],
+    attempt: impl AsyncFn(SocketAddr) -> Result<T, nvme_host::Error>,
+) -> io::Result<(SocketAddr, T)> {
+    let (&last, others) = addresses.split_last().expect("there is an address");
+    for &address in others {
+        match attempt(address).await {
+            Err(error) if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::TimedOut) => {}
+            answer => return Ok((address, answer?)),
+        }
+    }
+    Ok((last, attempt(last).await?))
+}
+
+/// The records of the one subsystem on `port`, or if there is none, of the one on any port.
+fn only_subsystem(records: &[DiscoveryRecord], port: u16) -> io::Result<Vec<&DiscoveryRecord>> {
+    let tcp = records.iter().filter(|record| record.transport == "tcp");
+    let (here, elsewhere): (Vec<_>, Vec<_>) =
+        tcp.partition(|record| record.service.parse() == Ok(port));
+    let records = if here.is_empty() { elsewhere } else { here };
+    let names: BTreeSet<&str> = records.iter().map(|record| record.nqn.as_str()).collect();
+    match names.len() {
+        0 => Err(not_found(
+            "discovery lists no subsystem for this host; check that the target has one that \
+             allows it, or set hostnqn",
+        )),
+        1 => Ok(records),
+        count => {
+            // The names come from the wire.
+            let listed = names.iter().take(LISTED).map(|name| name.escape_debug().to_string());
+            let (listed, more) =
+                (Vec::from_iter(listed), if count > LISTED { ", ..." } else { "" });
+            let message = format!(
+                "discovery lists {count} subsystems; add one as /NQN: {}{more}",
+                listed.join(", ")
+            );
+            Err(io::Error::new(io::ErrorKind::InvalidInput, message))
+        }
+    }
+}
+
+/// A record's address. A wildcard stands for the one that was `asked`.
+fn advertised(record: &DiscoveryRecord, asked: IpAddr) -> Option<SocketAddr> {
+    let ip: IpAddr = record.address.parse().ok()?;
+    Some(SocketAddr::new(
+        if ip.is_unspecified() { asked } else { ip },
+        record.service.parse().ok()?,
+    ))
+}
+
+fn not_found(message: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::NotFound, message)
+}
