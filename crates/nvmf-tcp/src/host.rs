@@ -2,6 +2,8 @@
 
 mod connection;
 mod inbound;
+#[cfg(test)]
+mod tests;
 mod transfers;
 
 use std::net::SocketAddr;

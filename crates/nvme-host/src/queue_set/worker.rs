@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use bdev_core::IoError;
 use futures_lite::FutureExt;
@@ -14,6 +15,7 @@ use crate::bring_up;
 use crate::control::Control;
 use crate::error::Error;
 use crate::machine::Clock;
+use crate::options::Route;
 use crate::port::{self, Port};
 use crate::request::{Request, io_error};
 use crate::shared::{Offer, Phase, State};
@@ -24,6 +26,22 @@ struct Grant {
     epoch: u64,
     offer: Offer,
     ids: RangeInclusive<u16>,
+}
+
+/// The first and the latest of a run of failures to open the I/O queues.
+#[derive(Default)]
+struct Refusals(Option<(Instant, Instant)>);
+
+impl Refusals {
+    /// Adds one, and says whether the run has used up the reconnect window.
+    fn note(&mut self, now: Instant, route: &Route) -> bool {
+        let window = route.options.reconnect_for;
+        // A longer gap means that the set had no channels, and was not trying.
+        let run = self.0.filter(|&(_, latest)| now - latest <= window + route.connect_timeout());
+        let first = run.map_or(now, |(first, _)| first);
+        self.0 = Some((first, now));
+        now - first >= window
+    }
 }
 
 /// However it ends, even by being dropped with its reactor, no request is left waiting.
@@ -54,7 +72,7 @@ impl Worker {
 
     async fn join_each_association(&self, clock: &Clock) {
         let (set, shared) = (&*self.0, &*self.0.shared);
-        let mut refused_since = None;
+        let mut refusals = Refusals::default();
         while let Some(grant) = self.await_grant().await {
             let mut ports = Vec::new();
             let ended = async {
@@ -64,13 +82,12 @@ impl Worker {
             let failure = match ended.or(self.connect(&grant, &mut ports, clock)).await {
                 Ok(false) => None,
                 Ok(true) => {
-                    refused_since = None;
+                    refusals = Refusals::default();
                     self.serve(grant.epoch, &mut ports, clock).await.err().map(Phase::Broken)
                 }
                 // An admin queue that always connects must not keep requests waiting for ever.
                 Err(cause) => {
-                    let refused_for = clock.now() - *refused_since.get_or_insert(clock.now());
-                    let hopeless = refused_for >= shared.route.options.reconnect_for;
+                    let hopeless = refusals.note(clock.now(), &shared.route);
                     let cause = cause.about("opening an I/O queue");
                     Some(if hopeless { Phase::Doomed(cause) } else { Phase::Broken(cause) })
                 }

@@ -1,0 +1,12 @@
+//! The host against a scripted target, over pipes in memory and in virtual time.
+
+mod connecting;
+mod data;
+mod faults;
+mod mock;
+mod namespaces;
+mod pipe;
+mod queues;
+mod recovery;
+mod rig;
+mod sockets;
