@@ -29,7 +29,8 @@ for ((cycle = 0; cycle < cycles; cycle++)); do
     disconnect
 done
 # The disconnect may overtake the kernel's scan for namespaces or for partitions.
-check_kernel_log 'Identify.* failed|no (usable|available) path|^nvme_ns_head_submit_bio|I/O error.*(READ|read)'
+overtaken='Identify.* failed|no (usable|available) path|^nvme_ns_head_submit_bio'
+check_kernel_log "$overtaken|I/O error.*(READ|read)|unable to read"
 
 step "the target is as it was"
 wait_for "tgt to close its connections" sockets_are_closed

@@ -74,7 +74,8 @@ fn entry(subsystem: &Subsystem, listener: &Listener, address: IpAddr) -> Discove
         trtype: port.transport,
         adrfam: if address.is_ipv4() { AddressFamily::IPV4 } else { AddressFamily::IPV6 },
         subtype: SubsystemType::NVM,
-        treq: treq::SECURE_CHANNEL_NOT_REQUIRED | treq::DISABLE_SQ_FLOW_CONTROL,
+        // It says nothing of TLS: libnvme takes "not required" as an offer, and then fails.
+        treq: treq::DISABLE_SQ_FLOW_CONTROL,
         portid: listener.0.id.into(),
         cntlid: CNTLID_DYNAMIC.into(),
         asqsz: ADMIN_QUEUE_DEPTH.into(),
