@@ -95,6 +95,30 @@ fn a_bad_header_in_any_receive_state_gets_one_termination_request_and_a_bounded_
 }
 
 #[test]
+fn a_bad_greeting_gets_one_termination_request_and_a_bounded_close() {
+    let spoiled = |spoil: fn(&mut IcResp)| {
+        let mut pdu = IcResp::new(0, 4096);
+        spoil(&mut pdu);
+        encode(&pdu, &[])
+    };
+    let cases = [
+        (spoiled(|pdu| pdu.header.pdu_type = PduType(0x55)), FIELD),
+        (spoiled(|pdu| pdu.header.pdu_type = PduType::R2T), SEQUENCE),
+        (spoiled(|pdu| pdu.header.plen.set(132)), FIELD),
+        (spoiled(|pdu| pdu.header.flags = flags::HDGST), FIELD),
+    ];
+    for (greeting, error) in cases {
+        let mut rig = Rig::new();
+        let start = rig.clock.now();
+        rig.target.greeting = Some(greeting);
+        rig.connect().unwrap_err();
+        let peer = &rig.target.peers[0];
+        assert_eq!(peer.terminations.iter().map(TermReq::error).collect::<Vec<_>>(), [error]);
+        assert_eq!((peer.host_end(), rig.clock.now() - start), (HostEnd::Aborted, seconds(1)));
+    }
+}
+
+#[test]
 fn a_well_formed_pdu_that_does_not_fit_its_command_fails_the_connection() {
     const END: u8 = flags::LAST_PDU | flags::SUCCESS;
     let cases: [(Script, FatalError); 17] = [
