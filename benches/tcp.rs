@@ -1,0 +1,64 @@
+//! NVMe/TCP on loopback: the initiator on the last allowed core, and the target on the first, with
+//! a null disk behind it. Each name gives the size of a request and then the depth.
+
+#![forbid(unsafe_code)]
+
+use std::cell::LazyCell;
+use std::net::SocketAddr;
+
+use criterion::{BenchmarkId, SamplingMode, Throughput};
+use millrace::Disk;
+use millrace::bdev::NullDisk;
+use millrace::reactor::{CoreSet, Options, Placement, Reactor, Runtime};
+use millrace_benches::{IO_SIZE, RANDREAD, RANDWRITE, criterion, open, time_engine};
+use nvmf_target::{SubsystemOptions, Target};
+use nvmf_tcp::ListenOptions;
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+const NQN: &str = "nqn.2026-12.local.millrace:bench";
+
+fn main() {
+    let mut criterion = criterion();
+    let cores: Vec<usize> = CoreSet::allowed().iter().collect();
+    let placement = Placement::Preferred(CoreSet::from_iter([cores[0]]));
+    let runtime = Runtime::start(&placement, &Options::new()).expect("a reactor starts");
+    let address = runtime.reactors()[0].spawn(|| async { serve() }).wait().expect("it listens");
+
+    let mut own = CpuSet::new();
+    own.set(cores[cores.len() - 1]);
+    sched_setaffinity(None, &own).expect("an allowed core can be used");
+    let reactor = Reactor::new(&Options::new()).expect("a reactor starts");
+
+    for (name, options) in [("plain", ""), ("digests", "?digests=both")] {
+        let disk = LazyCell::new(|| open(&reactor, &format!("tcp://{address}/{NQN}{options}")));
+        let mut group = criterion.benchmark_group(format!("tcp/{name}"));
+        group.throughput(Throughput::Elements(1)).sampling_mode(SamplingMode::Flat);
+        for (name, pattern) in [("randread", RANDREAD), ("randwrite", RANDWRITE)] {
+            for shape @ (size, depth) in
+                [(IO_SIZE, 1), (IO_SIZE, 32), (IO_SIZE, 128), (128 << 10, 8)]
+            {
+                let id = BenchmarkId::new(format!("{name}/{}k", size >> 10), depth);
+                group.bench_function(id, |bencher| {
+                    // Keeps the I/O queue connected from one sample to the next.
+                    let _channel = reactor.enter(|| disk.channel()).expect("a channel opens");
+                    bencher.iter_custom(|n| time_engine(&reactor, &disk, pattern, shape, n));
+                });
+            }
+        }
+        group.finish();
+    }
+    criterion.final_summary();
+}
+
+fn serve() -> SocketAddr {
+    let target = Target::new(&[millrace::reactor::Handle::current()]);
+    let disk =
+        Disk::new("null", NullDisk::new(IO_SIZE as u32, 1 << 20)).expect("the size is valid");
+    let subsystem = target.add_subsystem(NQN, &SubsystemOptions::new()).expect("the name is valid");
+    subsystem.add_namespace(&disk, None).expect("the subsystem is empty");
+    subsystem.allow_any_host(true);
+    let listener = nvmf_tcp::listen(&target, ([127, 0, 0, 1], 0).into(), &ListenOptions::new());
+    let listener = listener.expect("loopback has a free port");
+    subsystem.add_listener(&listener).expect("the listener is open");
+    listener.address()
+}
