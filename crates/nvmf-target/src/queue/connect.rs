@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 use nvme_spec::fabrics::{
     CNTLID_DYNAMIC, CNTLID_MAX, Connect, ConnectData, FabricsType, InvalidParameter, cattr,
 };
-use nvme_spec::{Nqn, Status};
+use nvme_spec::{Nqn, NqnError, Status};
 use reactor_runtime::time;
 use zerocopy::FromBytes;
 
@@ -176,13 +176,18 @@ impl Applicant {
                 "its record format is not 0",
             ));
         }
-        let name = |field, which| {
-            Nqn::from_wire(field)
-                .map_err(|error| Refusal::parameter(which, format!("an NQN is not valid: {error}")))
+        let host = match Nqn::from_wire(&data.hostnqn) {
+            // SPDK's `spdk_nvme_perf` gives no name. No list of hosts can hold this one.
+            Err(NqnError::Empty) => Nqn::lenient("(unnamed)"),
+            host => host,
+        };
+        let invalid = |which, whose, error| {
+            Refusal::parameter(which, format!("the {whose} NQN is not valid: {error}"))
         };
         let names = (
-            name(&data.subnqn, InvalidParameter::SUBNQN)?,
-            name(&data.hostnqn, InvalidParameter::HOSTNQN)?,
+            Nqn::from_wire(&data.subnqn)
+                .map_err(|error| invalid(InvalidParameter::SUBNQN, "subsystem", error))?,
+            host.map_err(|error| invalid(InvalidParameter::HOSTNQN, "host", error))?,
         );
         let most = if connect.qid == 0 { ADMIN_QUEUE_DEPTH } else { QUEUE_DEPTH };
         if !(1..most).contains(&connect.sqsize_z.get()) {
