@@ -300,6 +300,7 @@ impl Queue {
                 | Status::COMMAND_INTERRUPTED
                 | Status::INTERNAL_ERROR
                 | Status::ABORTED_BY_REQUEST
+                | Status::ABORTED_FAILED_FUSED
         );
         self.respond(tag, if unlucky { status } else { status.with_dnr() }, 0, None);
     }
