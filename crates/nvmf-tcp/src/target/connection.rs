@@ -53,7 +53,10 @@ pub(super) async fn serve(stream: TcpStream, admission: Admission) {
     let Connection { stream, receiver, endpoint, .. } = connection;
     let (queue, mut sender) = endpoint.into_parts();
     let drained = queue.close(&end);
-    if let End::Wire(Ended::Fault(fault)) = end {
+    // A termination request gets no answer, even a malformed one.
+    if let End::Wire(Ended::Fault(fault)) = end
+        && receiver.offending_header().first() != Some(&PduType::H2C_TERM_REQ.0)
+    {
         sender.push_termination(
             PduType::C2H_TERM_REQ,
             fault.error,
