@@ -1,9 +1,20 @@
 //! The NVMe over Fabrics target, as a host sees it over TCP.
 
+mod allocation;
 mod bring_up;
 mod connect;
+mod deadlines;
+mod discovery;
+mod events;
+mod features;
 mod fused;
+mod limits;
+mod logs;
 mod malformed;
+mod memory;
 mod nvm;
+mod races;
+mod removal;
+mod reset;
 mod support;
 mod transport;
