@@ -84,3 +84,16 @@ fn a_log_is_read_from_its_offset_and_padded_with_zeroes() {
         assert_eq!(admin.run(command).status, status | DNR, "{what}");
     }
 }
+
+#[test]
+fn a_host_cannot_fill_the_heap_with_long_logs_that_it_does_not_read() {
+    let rig = Rig::new();
+    let connect = Connect { subsystem: DISCOVERY, sqsize: 255, ..Connect::ADMIN };
+    let mut conn = rig.enable(Format::PLAIN, connect);
+    let long = Cmd::log(0x70, 0, 4 * MIB);
+    let (cids, capsules): (Vec<_>, Vec<_>) = (0..64).map(|_| conn.capsule(long.clone())).unzip();
+    conn.send(&capsules.concat());
+    let statuses: Vec<_> = cids.into_iter().map(|cid| conn.reply(cid).status).collect();
+    assert_eq!((&statuses[..4], &statuses[4..]), (&[SUCCESS; 4][..], &[INTERRUPTED; 60][..]));
+    conn.ok(long);
+}

@@ -14,6 +14,7 @@ pub(crate) const SGL_TYPE: u16 = 0x011;
 pub(crate) const ATOMIC_UNIT_EXCEEDED: u16 = 0x014;
 pub(crate) const SGL_OFFSET: u16 = 0x016;
 pub(crate) const WRITE_PROTECTED: u16 = 0x020;
+pub(crate) const INTERRUPTED: u16 = 0x021;
 pub(crate) const TRANSIENT_TRANSPORT: u16 = 0x022;
 pub(crate) const LBA_OUT_OF_RANGE: u16 = 0x080;
 pub(crate) const CAPACITY_EXCEEDED: u16 = 0x081;

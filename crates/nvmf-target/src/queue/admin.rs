@@ -16,6 +16,10 @@ use crate::limits::{IDLE_TIMEOUT, KEEP_ALIVE_GRACE, MAX_EVENT_REQUESTS, max_tran
 
 /// Abort's result when the command goes on.
 const NOT_ABORTED: u64 = 1;
+/// Logs are built on the heap, outside the budget. One longer than this must be tried again later,
+/// unless it is among the queue's first `MAX_LONG_LOGS` outstanding commands.
+const LONG_LOG: u64 = 64 << 10;
+const MAX_LONG_LOGS: usize = 4;
 
 impl Queue {
     fn admin_member(&self) -> &Membership {
@@ -82,6 +86,12 @@ impl Queue {
             AdminOpcode::ASYNC_EVENT_REQUEST => {
                 self.event_requests.push(tag);
                 return Ok(None);
+            }
+            AdminOpcode::GET_LOG_PAGE
+                if command.log_len() > LONG_LOG
+                    && self.outstanding - self.event_requests.len() > MAX_LONG_LOGS =>
+            {
+                return Err(Status::COMMAND_INTERRUPTED);
             }
             AdminOpcode::ABORT => {
                 let (sender, aborted) = oneshot::channel();
