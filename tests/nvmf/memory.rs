@@ -34,7 +34,10 @@ fn in_capsule_writes_that_outrun_the_pool_are_stored_in_order() {
     let cids: Vec<_> = writes.map(|(&lba, part)| io.submit(Cmd::write(lba, part))).collect();
     io.until(|_| rig.pool.usage().waiters == 1);
     // The target has stopped reading in the middle of a PDU, which is not the host's fault.
-    (0..20).for_each(|_| rig.pass(secs(1)));
+    for _ in 0..60 {
+        io.poll();
+        rig.pass(secs(1));
+    }
     drop(pool);
     cids.into_iter().for_each(|cid| assert_eq!(io.reply(cid).status, SUCCESS));
     assert!(rig.gate.take_seen().iter().map(|seen| seen.1).eq(lbas));

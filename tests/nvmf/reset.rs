@@ -1,5 +1,7 @@
 //! Reset, shutdown and reconnection, with I/O still running.
 
+use std::net::Shutdown;
+
 use bdev_core::{IoError, Op};
 
 use crate::support::command::{CC, DISABLED, ENABLED, SHUT_DOWN};
@@ -104,18 +106,17 @@ fn a_shutdown_that_a_reset_overtook_does_not_stop_the_controller_later() {
 
 #[test]
 fn an_old_write_never_lands_on_one_from_the_reconnected_host() {
-    let endings: [fn(&mut Option<Conn>, &mut Option<Conn>); 4] = [
-        |admin, _| drop(admin.as_mut().unwrap().ok(Cmd::set(CC, DISABLED))),
-        |admin, _| drop(admin.as_mut().unwrap().ok(Cmd::set(CC, SHUT_DOWN))),
-        |admin, _| admin.take().unwrap().reset(),
-        |_, io| io.as_mut().unwrap().send(&[0xff; 8]),
+    let endings: [fn(&mut Conn, &mut Conn); 4] = [
+        |admin, _| drop(admin.ok(Cmd::set(CC, DISABLED))),
+        |admin, _| drop(admin.ok(Cmd::set(CC, SHUT_DOWN))),
+        |admin, _| admin.socket().shutdown(Shutdown::Both).unwrap(),
+        |_, io| io.send(&[0xff; 8]),
     ];
     for end in endings {
         let rig = Rig::new();
-        let (admin, io) = with_a_held_write(&rig);
-        let (mut old_admin, mut old_io) = (Some(admin), Some(io));
+        let (mut old_admin, mut old_io) = with_a_held_write(&rig);
         end(&mut old_admin, &mut old_io);
-        old_io.unwrap().until(|io| io.closed);
+        old_io.until(|io| io.closed);
 
         let (admin, mut io) = (rig.admin(), rig.open(Format::PLAIN));
         let connect = io.submit(Connect::ADMIN.io(admin.cntlid, 1).command());
