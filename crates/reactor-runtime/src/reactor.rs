@@ -45,6 +45,8 @@ const DRAIN: Duration = Duration::from_secs(2);
 pub struct Reactor {
     state: Rc<State>,
     poll_mode: PollMode,
+    /// Its thread is pinned to a core that is meant for it alone.
+    pub(crate) owns_core: bool,
     running: Cell<bool>,
     _doorbell: Source<OwnedFd>,
 }
@@ -66,7 +68,13 @@ impl Reactor {
         let _doorbell = Source::readable(state.clone(), doorbell)?;
         let serve_cache = |cx: &mut Context<'_>| State::with(|state| state.buffers.poll_serve(cx));
         state.tasks.insert(Box::pin(std::future::poll_fn(serve_cache)));
-        Ok(Self { state, poll_mode: options.poll_mode, running: Cell::new(false), _doorbell })
+        Ok(Self {
+            state,
+            poll_mode: options.poll_mode,
+            owns_core: false,
+            running: Cell::new(false),
+            _doorbell,
+        })
     }
 
     /// A way for other threads to give this reactor work.
@@ -112,8 +120,11 @@ impl Reactor {
                         timeout => state.driver.sleep(timeout),
                     }
                     state.mailbox.set_awake();
-                } else {
+                } else if self.owns_core {
                     std::hint::spin_loop();
+                } else {
+                    // The thread that has the next piece of work may be waiting for this core.
+                    std::thread::yield_now();
                 }
             }
         })

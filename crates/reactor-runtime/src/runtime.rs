@@ -80,7 +80,9 @@ fn set_up(
         }
         pinned => pinned?,
     };
-    Ok((Reactor::new(options)?, pinned))
+    let mut reactor = Reactor::new(options)?;
+    reactor.owns_core = pinned.is_some();
+    Ok((reactor, pinned))
 }
 
 impl Drop for Runtime {
