@@ -3,10 +3,13 @@
 mod parser;
 mod receiver;
 mod sender;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::task::{Context, Poll};
 
+use crc_fast::{CrcAlgorithm, Digest};
 use nvme_spec::tcp::FatalError;
 use reactor_runtime::net::TcpStream;
 
@@ -60,7 +63,15 @@ impl Fault {
 }
 
 /// Extends `digest`, the CRC32C of what came before (zero for nothing), over `bytes`.
+///
+/// For 4 KiB, `crc-fast` takes half the time of the `crc32c` crate with AVX-512, and a quarter more
+/// without.
 #[inline]
 fn crc32c(digest: u32, bytes: &[u8]) -> u32 {
-    crc32c::crc32c_append(digest, bytes)
+    if digest == 0 {
+        return crc_fast::crc32_iscsi(bytes);
+    }
+    let mut state = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!digest).into());
+    state.update(bytes);
+    state.finalize() as u32
 }
