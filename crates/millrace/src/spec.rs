@@ -40,7 +40,7 @@ const SPELLINGS: &str = "malloc:SIZE, null:SIZE, file:PATH or tcp://HOST:PORT/NQ
 /// | `engine=uring\|aio` | files | the kernel interface |
 /// | `digests=header\|data\|both` | remote disks | CRC32C on the wire |
 /// | `hostnqn=NQN` | remote disks | the name to connect under |
-/// | `nsid=N` | all | the remote namespace, by default the first; also the number under which a target serves the disk |
+/// | `nsid=N` | all | on a remote disk, which namespace, by default the first; on a local one, the number under which `tgt` serves it |
 /// | `uuid=UUID`, `nguid=HEX` | all | the identity that hosts see |
 /// | `read_only` | all | refuses changes |
 ///
