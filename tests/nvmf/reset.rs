@@ -130,6 +130,27 @@ fn an_old_write_never_lands_on_one_from_the_reconnected_host() {
 }
 
 #[test]
+fn a_reconnecting_host_waits_for_a_stalled_reactor_that_has_its_old_write_unread() {
+    let rig = Rig::new();
+    // This takes the first reactor's turn, so the host's connections go to the second.
+    let _other = rig.open(Format::PLAIN);
+    let (old_admin, mut old_io) = rig.host(HOST);
+    rig.stalled.set(1);
+    old_io.submit(Cmd::write(0, &[1; BLOCK]));
+    drop((old_admin, old_io));
+
+    let mut admin = rig.open(Format::PLAIN);
+    let connect = admin.submit(Connect::ADMIN.command());
+    admin.sync();
+    assert!(!admin.has_reply(connect));
+    rig.stalled.set(0);
+    let cntlid = admin.reply(connect).result as u16;
+    admin.ok(Cmd::set(CC, ENABLED));
+    rig.connect(Format::PLAIN, Connect::ADMIN.io(cntlid, 1)).ok(Cmd::write(0, &[2; BLOCK]));
+    assert_eq!((rig.stored(0, BLOCK), rig.subsystem.controllers()), (vec![2; BLOCK], 1));
+}
+
+#[test]
 fn while_a_disk_keeps_its_old_write_a_host_is_told_to_retry_and_others_are_served() {
     let rig = Rig::new();
     let (old_admin, mut old_io) = with_a_held_write(&rig);

@@ -34,7 +34,7 @@ pub enum CloseReason {
     SubsystemRemoved,
     #[error("the target is stopping")]
     TargetStopping,
-    #[error("its transport has ended")]
+    #[error("the host has closed the connection")]
     TransportEnded,
 }
 
@@ -49,11 +49,20 @@ pub(crate) struct Signal {
 struct Mail {
     waker: Option<Waker>,
     close: Option<CloseReason>,
-    aborts: Vec<Abort>,
+    errands: Vec<(Errand, Receipt)>,
 }
 
-/// The id of a command to abort, and where to say that it was. Dropping it says no.
-pub(crate) type Abort = (u16, oneshot::Sender<()>);
+/// Something that only a queue's own reactor can do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Errand {
+    /// Abort the command with this id.
+    Abort(u16),
+    /// If the host has closed this admin queue, close its whole controller.
+    CheckHost,
+}
+
+/// Sent if the errand had an effect, and dropped if it had none or the queue is closing.
+pub(crate) type Receipt = oneshot::Sender<()>;
 
 impl Signal {
     /// It starts raised, so that the queue's first poll leaves its waker.
@@ -70,8 +79,11 @@ impl Signal {
         self.post(|mail| mail.close = mail.close.or(Some(reason)));
     }
 
-    pub(crate) fn abort(&self, abort: Abort) {
-        self.post(|mail| mail.aborts.extend(mail.close.is_none().then_some(abort)));
+    /// The future waits for the queue, and says whether the errand had an effect.
+    pub(crate) fn ask(&self, errand: Errand) -> impl Future<Output = bool> + use<> {
+        let (receipt, done) = oneshot::channel();
+        self.post(|mail| mail.errands.extend(mail.close.is_none().then_some((errand, receipt))));
+        async { done.await.is_ok() }
     }
 
     pub(crate) fn is_closing(&self) -> bool {
@@ -92,11 +104,11 @@ impl Signal {
         self.raised.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn collect(&self, waker: &Waker) -> (Option<CloseReason>, Vec<Abort>) {
+    pub(crate) fn collect(&self, waker: &Waker) -> (Option<CloseReason>, Vec<(Errand, Receipt)>) {
         let mut mail = lock(&self.mail);
         self.raised.store(false, Ordering::Relaxed);
         mail.waker = Some(waker.clone());
-        (mail.close, std::mem::take(&mut mail.aborts))
+        (mail.close, std::mem::take(&mut mail.errands))
     }
 }
 

@@ -59,9 +59,17 @@ pub(crate) enum Notice {
 }
 
 impl State {
+    fn is_alive(&self) -> bool {
+        self.queues.get(&0).is_some_and(|admin| !admin.is_closing())
+    }
+
+    /// Whether commands that the host has given up on may still be running.
+    pub(crate) fn is_draining(&self) -> bool {
+        self.io_queues().any(|queue| queue.is_closing() || !self.is_alive())
+    }
+
     pub(crate) fn is_ready(&self) -> bool {
-        let alive = self.queues.get(&0).is_some_and(|admin| !admin.is_closing());
-        alive && self.cc.en() && self.shutdown == ShutdownStatus::NONE && !self.fatal
+        self.is_alive() && self.cc.en() && self.shutdown == ShutdownStatus::NONE && !self.fatal
     }
 
     pub(crate) fn io_queues(&self) -> impl Iterator<Item = &Arc<Signal>> {

@@ -30,7 +30,7 @@ use self::inbox::{Done, Inbox};
 pub use self::memory::Payload;
 use self::memory::{Charge, Memory};
 use self::namespaces::{Attached, Namespaces};
-use crate::connection::{Admission, CloseReason};
+use crate::connection::{Admission, CloseReason, Errand};
 use crate::controller::Membership;
 use crate::limits::{CONNECT_TIMEOUT, MAX_EVENT_REQUESTS};
 
@@ -199,10 +199,16 @@ impl Queue {
 
     /// Acts on whatever has happened, which may make work. When it is ready, the connection must
     /// close. It must always be polled by the same task, and again after commands have been received.
+    ///
+    /// `host_has_left` is seldom called. It asks the kernel or the device, not a cached state.
     #[inline]
-    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        host_has_left: impl Fn() -> bool,
+    ) -> Poll<CloseReason> {
         if self.connection.signal.is_raised()
-            && let Some(reason) = self.read_mail(cx)
+            && let Some(reason) = self.read_mail(cx, host_has_left)
         {
             return Poll::Ready(reason);
         }
@@ -237,7 +243,7 @@ impl Queue {
             _ => tracing::debug!("the connection from {} has ended: {cause}", self.connection.peer),
         }
         poll_fn(move |cx| {
-            // Answers any aborts, and lets a removed namespace go while another's disk is slow.
+            // Answers any errands, and lets a removed namespace go while another's disk is slow.
             self.connection.signal.collect(cx.waker());
             self.namespaces = Namespaces::default();
             self.collect(cx);
@@ -247,17 +253,29 @@ impl Queue {
     }
 
     #[cold]
-    fn read_mail(&mut self, cx: &mut Context<'_>) -> Option<CloseReason> {
-        let (close, aborts) = self.connection.signal.collect(cx.waker());
+    fn read_mail(
+        &mut self,
+        cx: &mut Context<'_>,
+        host_has_left: impl Fn() -> bool,
+    ) -> Option<CloseReason> {
+        let (close, errands) = self.connection.signal.collect(cx.waker());
         match &self.role {
             _ if close.is_some() => {}
             Role::Io(member) => self.namespaces.forget_removed(&member.subsystem),
             _ => self.report_events(),
         }
-        for (cid, aborted) in aborts {
-            if self.abort(cid) {
-                // The admin queue may have gone meanwhile.
-                let _ = aborted.send(());
+        for (errand, receipt) in errands {
+            let done = match (errand, &self.role) {
+                (Errand::Abort(cid), _) => self.abort(cid),
+                (Errand::CheckHost, Role::Admin(member)) if host_has_left() => {
+                    member.controller.disconnect(CloseReason::TransportEnded);
+                    true
+                }
+                (Errand::CheckHost, _) => false,
+            };
+            if done {
+                // Whoever asked may have gone meanwhile.
+                let _ = receipt.send(());
             }
         }
         close

@@ -25,16 +25,19 @@ pub(crate) struct Site {
     pub(crate) reactors: Rc<[Reactor]>,
     /// What those reactors have allocated.
     pub(crate) allocations: Rc<Cell<u64>>,
+    /// How many of them, from the last, are not stepped for now.
+    pub(crate) stalled: Rc<Cell<usize>>,
 }
 
 impl Site {
     pub(crate) fn remote(address: SocketAddr) -> Self {
-        Self { address, reactors: Rc::new([]), allocations: Rc::default() }
+        Self { address, reactors: Rc::new([]), allocations: Rc::default(), stalled: Rc::default() }
     }
 
     fn step(&self) -> bool {
         let mut worked = false;
-        let step = || self.reactors.iter().for_each(|reactor| worked |= reactor.step());
+        let running = &self.reactors[..self.reactors.len() - self.stalled.get()];
+        let step = || running.iter().for_each(|reactor| worked |= reactor.step());
         let count = allocation_counter::measure(step).count_total;
         self.allocations.update(|total| total + count);
         worked

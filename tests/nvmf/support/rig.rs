@@ -78,7 +78,7 @@ impl Rig {
         subsystem.add_namespace(&disk, None).unwrap();
         subsystem.allow_any_host(true);
         subsystem.add_listener(&listener).unwrap();
-        let site = Site { address: listener.address(), reactors, allocations: Rc::default() };
+        let site = Site { reactors, ..Site::remote(listener.address()) };
         Self { site, clock, pool, target, subsystem, listener, disk, gate, ram }
     }
 

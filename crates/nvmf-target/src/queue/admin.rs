@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use futures_channel::oneshot;
 use nvme_spec::fabrics::FabricsType;
 use nvme_spec::{AdminOpcode, Command, Fuse, Status};
 use reactor_runtime::time;
@@ -11,6 +10,7 @@ use super::inbox::Done;
 use super::memory::Payload;
 use super::{Data, Queue, Role, Tag};
 use crate::admin::{Context, Reply};
+use crate::connection::Errand;
 use crate::controller::Membership;
 use crate::limits::{IDLE_TIMEOUT, KEEP_ALIVE_GRACE, MAX_EVENT_REQUESTS, max_transfer};
 
@@ -94,15 +94,12 @@ impl Queue {
                 return Err(Status::COMMAND_INTERRUPTED);
             }
             AdminOpcode::ABORT => {
-                let (sender, aborted) = oneshot::channel();
-                match controller.state().queues.get(&command.abort_sqid()) {
-                    Some(queue) => queue.abort((command.abort_cid(), sender)),
-                    None => drop(sender),
-                }
-                let outcome = async {
-                    Done::Status(Status::SUCCESS, aborted.await.map_or(NOT_ABORTED, |()| 0))
-                };
-                self.run_task(tag, outcome);
+                let queue = controller.state().queues.get(&command.abort_sqid()).cloned();
+                let Some(queue) = queue else { return Ok(Some(Reply::result(NOT_ABORTED))) };
+                let aborted = queue.ask(Errand::Abort(command.abort_cid()));
+                self.run_task(tag, async {
+                    Done::Status(Status::SUCCESS, if aborted.await { 0 } else { NOT_ABORTED })
+                });
                 return Ok(None);
             }
             _ => {

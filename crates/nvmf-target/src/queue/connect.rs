@@ -16,7 +16,7 @@ use zerocopy::FromBytes;
 
 use super::memory::Payload;
 use super::{Data, Queue, Role, Tag};
-use crate::connection::Signal;
+use crate::connection::{Errand, Signal};
 use crate::controller::{Controller, Membership};
 use crate::limits::{ADMIN_QUEUE_DEPTH, FENCE_TIMEOUT, QUEUE_DEPTH};
 use crate::listener::Listener;
@@ -151,6 +151,7 @@ impl Applicant {
         let subsystem = found.ok_or_else(missing)?;
         let qid = self.connect.qid.get();
         let controller = if qid == 0 {
+            self.find_lost_controllers(&subsystem, &host).await?;
             self.create_controller(&subsystem, host)?
         } else {
             // If the wait runs out, the last attempt says why.
@@ -230,6 +231,34 @@ impl Applicant {
         }
     }
 
+    /// A host closes its old connections before it comes back, but a busy reactor may not have
+    /// seen that yet, and would go on to run the writes that wait in them.
+    async fn find_lost_controllers(
+        &self,
+        subsystem: &Subsystem,
+        host: &Nqn,
+    ) -> Result<(), Refusal> {
+        let checks: Vec<_> = {
+            let state = subsystem.state();
+            self.check_access(subsystem, &state, host)?;
+            let own = state.controllers.values().filter(|controller| controller.host == *host);
+            let check = |controller: &Arc<Controller>| {
+                let state = controller.state();
+                state.io_queues().next()?;
+                Some(state.queues.get(&0)?.ask(Errand::CheckHost))
+            };
+            own.filter_map(check).collect()
+        };
+        let all = async {
+            for check in checks {
+                check.await;
+            }
+        };
+        let reason = "a reactor is too busy to say whether the host's other controllers are alive";
+        let busy = |_| Refusal::new(Status::CONNECT_CONTROLLER_BUSY, reason);
+        time::timeout(FENCE_TIMEOUT, all).await.map_err(busy)
+    }
+
     fn create_controller(
         &self,
         subsystem: &Subsystem,
@@ -282,9 +311,7 @@ impl Applicant {
             .into());
         }
         // The host will now repeat the writes that it saw no answer to.
-        let draining = |other: &Arc<Controller>| {
-            other.host == *host && other.state().io_queues().any(|queue| queue.is_closing())
-        };
+        let draining = |other: &Arc<Controller>| other.host == *host && other.state().is_draining();
         if state.controllers.values().any(draining) {
             let reason = format!("a disk has yet to finish the earlier commands of host {host}");
             return Err(Obstacle::Passing(Refusal::new(Status::CONNECT_CONTROLLER_BUSY, reason)));

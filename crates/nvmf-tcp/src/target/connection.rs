@@ -11,6 +11,7 @@ use nvme_spec::tcp::PduType;
 use nvmf_target::internal::{Admission, CloseReason, Payload, Queue, STALL_TIMEOUT};
 use reactor_runtime::net::TcpStream;
 use reactor_runtime::time::{self, Sleep};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::pdus::{Endpoint, Sent};
 use crate::wire::{Ended, Receiver, Sender};
@@ -85,6 +86,12 @@ async fn linger(stream: TcpStream, mut sender: Sender<Payload>) -> io::Result<()
     Ok(())
 }
 
+/// Whether the host has closed or reset its side, even with bytes still unread.
+fn has_hung_up(stream: &TcpStream) -> bool {
+    let mut socket = [PollFd::new(stream.get_ref(), PollFlags::RDHUP)];
+    rustix::io::retry_on_intr(|| poll(&mut socket, Some(&Timespec::default()))) == Ok(1)
+}
+
 struct Connection {
     stream: TcpStream,
     receiver: Receiver,
@@ -107,7 +114,7 @@ impl Connection {
     /// may be more to do.
     fn turn(&mut self, cx: &mut Context<'_>) -> Result<bool, End> {
         let endpoint = &mut self.endpoint;
-        if let Poll::Ready(reason) = endpoint.queue.poll(cx) {
+        if let Poll::Ready(reason) = endpoint.queue.poll(cx, || has_hung_up(&self.stream)) {
             return Err(reason.into());
         }
         endpoint.take_work();
