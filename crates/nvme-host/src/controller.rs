@@ -113,7 +113,7 @@ impl Controller {
 
 async fn stop(shared: &Shared) {
     shared.update(|state| state.stop_requested = true);
-    shared.until(|state| matches!(state.phase, Phase::Stopped(_))).await;
+    shared.until(|state| state.finished).await;
 }
 
 impl fmt::Debug for Controller {

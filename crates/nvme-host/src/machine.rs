@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
@@ -93,11 +93,15 @@ impl<T> Machine<T> {
 }
 
 /// Runs `logic` by the current reactor's clock, on one timer that is set only when it has expired
-/// or must ring sooner.
+/// or must ring sooner, or for another task.
 pub(crate) async fn drive<T>(logic: impl AsyncFnOnce(&Clock) -> T + 'static) -> T {
     let mut machine = Machine::new(time::now(), logic);
     let mut timer: Option<Sleep> = None;
+    let mut task = Waker::noop().clone();
     poll_fn(|cx| {
+        if !task.will_wake(cx.waker()) {
+            (task, timer) = (cx.waker().clone(), None);
+        }
         let now = time::now();
         match machine.poll(now, cx) {
             Step::Done(value) => return Poll::Ready(value),

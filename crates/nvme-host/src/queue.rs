@@ -154,14 +154,16 @@ impl Queue {
         self.failed.pop()
     }
 
-    /// The requests that were never answered, oldest first. The link must be gone.
+    /// The requests that it still has: failures that came as the link closed, and then those that
+    /// were never answered, oldest first. The link must be gone.
     pub(crate) fn into_unanswered(self) -> impl Iterator<Item = IoRequest> {
         let mut slots = self.slots.into_vec();
         slots.sort_by_key(|slot| slot.started);
-        slots.into_iter().filter_map(|slot| match slot.request? {
+        let unanswered = slots.into_iter().filter_map(|slot| match slot.request? {
             Request::Io(request) => Some(request),
             Request::Control(_) => None,
-        })
+        });
+        self.failed.into_iter().map(|(request, _)| request).chain(unanswered)
     }
 
     #[inline]

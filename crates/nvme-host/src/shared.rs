@@ -28,8 +28,6 @@ pub(crate) enum Phase {
     Draining,
     /// Queue sets close at once, and keep their requests for the next one.
     Broken(Error),
-    /// The same, but there will be no next one.
-    Doomed(Error),
     /// The controller's machine has ended, for this reason.
     Stopped(Error),
 }
@@ -52,6 +50,8 @@ pub(crate) struct State {
     /// Counts the associations that have gone live.
     pub(crate) epoch: u64,
     pub(crate) stop_requested: bool,
+    /// It has stopped, and its disks have been told.
+    pub(crate) finished: bool,
     pub(crate) info: ControllerInfo,
     pub(crate) offer: Offer,
     /// An identifier is given out once in an association, since nothing says when the target has
@@ -62,6 +62,8 @@ pub(crate) struct State {
     /// Those of them that have links. No association starts until this is zero, so that no write
     /// can still be sent on an old link when it is repeated on a new one.
     pub(crate) linked: usize,
+    /// How many queue sets have opened all their queues in the latest association.
+    pub(crate) served: usize,
     pub(crate) catalogue: Catalogue,
     /// The namespaces that are open as disks.
     pub(crate) tracked: Vec<Weak<Tracked>>,
@@ -87,6 +89,11 @@ impl State {
     /// Whether some reactor must go without a queue, however they are shared out.
     pub(crate) fn is_overbooked(&self) -> bool {
         self.users > self.offer.queues.into()
+    }
+
+    /// Whether a reactor that was due a queue has had none from the latest association.
+    pub(crate) fn left_waiting(&self) -> bool {
+        self.served < self.users.min(self.offer.queues.into())
     }
 
     /// A reactor's share of the queue identifiers that are left, up to `wanted`.

@@ -55,6 +55,7 @@ async fn serve(shared: &Shared, admin: &Control<'_>) -> Result<(), Error> {
         let epoch = shared.update(|state| {
             (state.phase, state.offer, state.queue_ids_spent) = (Phase::Live, offer, 0);
             state.info = abilities.info.clone();
+            state.served = 0;
             state.epoch += 1;
             state.epoch
         });
@@ -112,7 +113,7 @@ async fn keep_alive(admin: &Control<'_>, timeout: Duration) -> Result<(), Error>
 /// Ends when a queue set reports a failure.
 async fn broken(shared: &Shared) -> Result<(), Error> {
     let cause = shared.until_some(|state| match &state.phase {
-        Phase::Broken(cause) | Phase::Doomed(cause) => Some(cause.clone()),
+        Phase::Broken(cause) => Some(cause.clone()),
         _ => None,
     });
     Err(cause.await)

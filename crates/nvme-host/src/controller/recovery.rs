@@ -9,7 +9,8 @@ use futures_lite::FutureExt;
 use super::association;
 use crate::error::{Error, ErrorKind, error};
 use crate::machine::Clock;
-use crate::shared::{Phase, Shared};
+use crate::options::Route;
+use crate::shared::{Phase, Shared, State};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -21,6 +22,25 @@ struct Outage {
     give_up_at: Instant,
     /// The latest reason for it.
     cause: Error,
+}
+
+/// The first and the latest end in a run of associations that each left a reactor waiting.
+///
+/// Requests that are never sent spend no retries, so nothing else bounds their wait on a target
+/// whose admin queue always connects.
+#[derive(Default)]
+struct Futility(Option<(Instant, Instant)>);
+
+impl Futility {
+    /// Takes in an association's end, and says whether the run has used up the reconnect window.
+    fn note(&mut self, futile: bool, now: Instant, route: &Route) -> bool {
+        let window = route.options.reconnect_for;
+        // After a longer gap, the reactor that waits is not the one that did.
+        let run = self.0.filter(|&(_, latest)| now - latest <= window + route.connect_timeout());
+        let first = run.map_or(now, |(first, _)| first);
+        self.0 = futile.then_some((first, now));
+        futile && now - first >= window
+    }
 }
 
 /// However it ends, even by being dropped with its reactor, it tells everyone.
@@ -58,6 +78,7 @@ impl Drop for Keeper {
             disk.lose();
             disk.announce();
         }
+        self.shared.update(|state| state.finished = true);
     }
 }
 
@@ -68,15 +89,18 @@ fn shut_down() -> Error {
 async fn keep(shared: &Shared, clock: &Clock) -> Error {
     let (route, window) = (&shared.route, shared.route.options.reconnect_for);
     let mut ended = association::run(shared, clock).await;
-    let mut pause = Duration::ZERO;
+    let (mut pause, mut futility) = (Duration::ZERO, Futility::default());
     loop {
         let (phase, first, stop) = shared.update(|state| {
             (std::mem::take(&mut state.phase), state.epoch == 0, state.stop_requested)
         });
+        let hopeless = futility.note(shared.read(State::left_waiting), clock.now(), route);
         let mut outage = match (phase, ended) {
             _ if stop => return shut_down(),
             (_, Err(cause)) if first => return cause,
-            (Phase::Doomed(cause), _) => return give_up(shared, &cause),
+            (Phase::Broken(cause), _) | (_, Err(cause)) if hopeless => {
+                return give_up(shared, &cause);
+            }
             (Phase::Broken(cause), _) | (_, Err(cause)) => {
                 tracing::warn!("{route}: {cause}; reconnecting for up to {window:?}");
                 Outage { give_up_at: clock.now() + window, cause }

@@ -1,5 +1,6 @@
 //! Learning which namespaces there are, and following them as they change.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::future::pending;
 use std::time::Duration;
@@ -21,6 +22,10 @@ use crate::shared::{Catalogue, Shared};
 const MAX_NAMESPACES: usize = 1 << 16;
 /// How often a missing namespace is looked for, in case its return is not announced.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
+/// A notice holds requests back, so after this many the next waits for a scan to let them go.
+const EVENT_BURST: u32 = 16;
+/// The least time from one such burst to the next.
+const BURST_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Scanner<'a> {
     pub(super) shared: &'a Shared,
@@ -37,17 +42,20 @@ impl Scanner<'_> {
 
     /// Ends only in failure.
     pub(super) async fn follow(&self, notices: bool) -> Result<(), Error> {
+        let scanning = Cell::new(false);
         let listen = async {
             if notices {
-                self.listen().await;
+                self.listen(&scanning).await;
             }
             pending().await
         };
-        listen.or(self.rescan_when_in_doubt()).await
+        listen.or(self.rescan_when_in_doubt(&scanning)).await
     }
 
     /// Ends if the controller refuses to report events.
-    async fn listen(&self) {
+    async fn listen(&self, scanning: &Cell<bool>) {
+        let clock = self.admin.clock;
+        let (mut burst_began, mut events) = (clock.now(), 0);
         while let Ok(reply) = self.admin.execute(Command::async_event_request(), 0).await {
             let event = AsyncEvent::from_bits(reply.completion.dw0.get());
             // Reading an event's log also lets the controller report that kind again.
@@ -65,10 +73,17 @@ impl Scanner<'_> {
             } else {
                 tracing::info!("{}: the controller reports {event:?}", self.shared.route);
             }
+            events += 1;
+            if events == EVENT_BURST {
+                // Each scan ends with an update, so this looks at `scanning` again.
+                self.shared.until(|state| state.doubted.is_empty() && !scanning.get()).await;
+                clock.sleep_until(burst_began + BURST_INTERVAL).await;
+                (burst_began, events) = (clock.now(), 0);
+            }
         }
     }
 
-    async fn rescan_when_in_doubt(&self) -> Result<(), Error> {
+    async fn rescan_when_in_doubt(&self, scanning: &Cell<bool>) -> Result<(), Error> {
         loop {
             let doubt = self.shared.until(|state| !state.doubted.is_empty());
             if self.shared.read(|state| state.tracked().iter().any(|disk| disk.is_held())) {
@@ -80,7 +95,9 @@ impl Scanner<'_> {
                 .shared
                 .update(|state| (std::mem::take(&mut state.doubted), state.catalogue.clone()));
             known.retain(|nsid, _| !doubted.contains(nsid));
+            scanning.set(true);
             self.scan(known).await?;
+            scanning.set(false);
         }
     }
 

@@ -4,7 +4,6 @@ use std::future::poll_fn;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use bdev_core::IoError;
 use futures_lite::FutureExt;
@@ -15,7 +14,6 @@ use crate::bring_up;
 use crate::control::Control;
 use crate::error::Error;
 use crate::machine::Clock;
-use crate::options::Route;
 use crate::port::{self, Port};
 use crate::request::{Request, io_error};
 use crate::shared::{Offer, Phase, State};
@@ -26,22 +24,6 @@ struct Grant {
     epoch: u64,
     offer: Offer,
     ids: RangeInclusive<u16>,
-}
-
-/// The first and the latest of a run of failures to open the I/O queues.
-#[derive(Default)]
-struct Refusals(Option<(Instant, Instant)>);
-
-impl Refusals {
-    /// Adds one, and says whether the run has used up the reconnect window.
-    fn note(&mut self, now: Instant, route: &Route) -> bool {
-        let window = route.options.reconnect_for;
-        // A longer gap means that the set had no channels, and was not trying.
-        let run = self.0.filter(|&(_, latest)| now - latest <= window + route.connect_timeout());
-        let first = run.map_or(now, |(first, _)| first);
-        self.0 = Some((first, now));
-        now - first >= window
-    }
 }
 
 /// However it ends, even by being dropped with its reactor, no request is left waiting.
@@ -72,7 +54,6 @@ impl Worker {
 
     async fn join_each_association(&self, clock: &Clock) {
         let (set, shared) = (&*self.0, &*self.0.shared);
-        let mut refusals = Refusals::default();
         while let Some(grant) = self.await_grant().await {
             let mut ports = Vec::new();
             let ended = async {
@@ -82,18 +63,13 @@ impl Worker {
             let failure = match ended.or(self.connect(&grant, &mut ports, clock)).await {
                 Ok(false) => None,
                 Ok(true) => {
-                    refusals = Refusals::default();
-                    self.serve(grant.epoch, &mut ports, clock).await.err().map(Phase::Broken)
+                    shared.update(|state| state.served += usize::from(state.carries(grant.epoch)));
+                    self.serve(grant.epoch, &mut ports, clock).await.err()
                 }
-                // An admin queue that always connects must not keep requests waiting for ever.
-                Err(cause) => {
-                    let hopeless = refusals.note(clock.now(), &shared.route);
-                    let cause = cause.about("opening an I/O queue");
-                    Some(if hopeless { Phase::Doomed(cause) } else { Phase::Broken(cause) })
-                }
+                Err(cause) => Some(cause.about("opening an I/O queue")),
             };
             shared.update(|state| match failure {
-                Some(phase) if state.carries(grant.epoch) => state.phase = phase,
+                Some(cause) if state.carries(grant.epoch) => state.phase = Phase::Broken(cause),
                 _ => {}
             });
             let queues = port::close(ports, clock).await;

@@ -1,5 +1,6 @@
 //! Discovery, connecting, and what the host says when it cannot.
 
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use nvme_host::{DiscoveryRecord, Error, ErrorKind, Options};
@@ -163,4 +164,15 @@ fn a_connect_that_is_dropped_at_any_point_leaves_no_connection() {
         rig.pass(seconds(0));
         assert!(rig.target.peers.iter().all(|peer| !peer.is_open()), "after {steps} steps");
     }
+}
+
+#[test]
+fn a_discovery_that_moves_to_another_task_keeps_its_deadline() {
+    let mut rig = Rig::new();
+    rig.target.greeting = Some(Vec::new());
+    let (connector, options) = (rig.connector(), rig.options.clone());
+    let mut discovery = Box::pin(async move { nvme_host::discover(&connector, &options).await });
+    let mut elsewhere = Context::from_waker(Waker::noop());
+    assert!(rig.reactors[0].enter(|| discovery.as_mut().poll(&mut elsewhere)).is_pending());
+    assert_eq!(rig.run(discovery).unwrap_err().kind(), ErrorKind::TimedOut);
 }

@@ -204,3 +204,18 @@ fn no_damage_to_a_response_makes_the_host_panic_or_hang() {
         assert_eq!(rig.finish(read), Ok(vec![0; 512]), "seed {seed}");
     }
 }
+
+#[test]
+fn a_write_whose_failure_takes_effect_while_the_connection_closes_is_repeated() {
+    let mut rig = Rig::new();
+    let (lane, data) = (rig.open(), pattern(4, LEN));
+    rig.target.hold = true;
+    let write = rig.start_write(&lane, 0, &data);
+    let (cid, peer) = (rig.take_held(), rig.target.io_peer());
+    // The data is still in the sender when the failure comes, and then the breach.
+    peer.send_raw(&r2t(peer, cid, 0, LEN as u32));
+    peer.respond(Completion::new(cid, Status::INTERNAL_ERROR));
+    peer.send_raw(&[0xff; 8]);
+    assert_eq!(rig.finish(write).map(drop), Ok(()));
+    assert!(*rig.stored(0, LEN) == *data);
+}

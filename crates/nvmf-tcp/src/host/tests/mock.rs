@@ -129,6 +129,10 @@ pub(super) struct Target {
     pub(super) greeting: Option<Vec<u8>>,
     pub(super) refuse_host: bool,
     pub(super) refuse_io_queues: bool,
+    /// An I/O queue's Connect closes every connection.
+    pub(super) crash_on_io_queues: bool,
+    /// Namespace 1 changes again whenever the host has read of its last change.
+    pub(super) restless: bool,
     pub(super) never_ready: bool,
     pub(super) ignore_keep_alive: bool,
     /// I/O commands go to `held` with their capsule's data, and are not acted on.

@@ -94,6 +94,21 @@ fn the_list_follows_one_notice_after_another() {
     assert_eq!(controller.namespaces(), [7]);
 }
 
+#[test]
+fn endless_notices_neither_starve_requests_nor_make_the_host_spin() {
+    let mut rig = Rig::new();
+    let lane = rig.open();
+    rig.target.restless = true;
+    rig.target.announce(1);
+    for round in 0..5 {
+        rig.pass(seconds(1));
+        assert_eq!(rig.write(&lane, 0, &[round; 512]), Ok(()));
+    }
+    first(&mut rig.target).id.nsze.set(BLOCKS - 1);
+    rig.pass(seconds(1));
+    assert_eq!(lane.channel.disk().info().blocks, BLOCKS - 1);
+}
+
 /// The ways in which a host can come to learn of a change.
 const TIDINGS: [fn(&mut Target); 3] = [
     |target| target.announce(1),

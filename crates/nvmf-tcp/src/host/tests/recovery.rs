@@ -1,5 +1,8 @@
 //! Timeouts, keep-alive, reconnecting, giving up and shutting down.
 
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use bdev_core::{Disk, IoError};
@@ -170,6 +173,28 @@ fn the_host_gives_up_on_a_target_that_admits_only_the_admin_queue() {
 }
 
 #[test]
+fn the_host_gives_up_on_a_target_that_crashes_whenever_an_io_queue_connects() {
+    let mut rig = Rig::with(|options| options.reconnect_for(seconds(8)));
+    rig.target.crash_on_io_queues = true;
+    let (lane, start) = (rig.open(), rig.clock.now());
+    assert_eq!(rig.read(&lane, 0, 512), Err(IoError::Removed));
+    assert!((seconds(8)..seconds(10)).contains(&(rig.clock.now() - start)));
+}
+
+#[test]
+fn an_association_that_serves_starts_the_window_afresh() {
+    let mut rig = Rig::with(|options| options.reconnect_for(seconds(8)));
+    let lane = rig.open();
+    for _ in 0..4 {
+        rig.target.crash_on_io_queues = true;
+        rig.target.io_peer().hang_up();
+        rig.pass(seconds(5));
+        rig.target.crash_on_io_queues = false;
+        assert_eq!(rig.read(&lane, 0, 512), Ok(vec![0; 512]));
+    }
+}
+
+#[test]
 fn removal_does_not_wait_for_a_reconnection() {
     let mut rig = Rig::new();
     let lane = rig.open();
@@ -208,6 +233,32 @@ fn shutdown_finishes_commands_then_closes_io_queues_then_tells_the_controller() 
     assert_eq!((&rig.target.shutdowns[..], disk.is_removed()), (&[0][..], true));
     assert_eq!(rig.target.peers[1].host_end(), HostEnd::Closed);
     assert_eq!(controller.namespace(1).unwrap_err().kind(), ErrorKind::Disconnected);
+}
+
+/// A task that runs the moment it is woken, as one on another thread may.
+struct Eager(Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>);
+
+impl Wake for Eager {
+    fn wake(self: Arc<Self>) {
+        let waker = Waker::from(self.clone());
+        let cx = &mut Context::from_waker(&waker);
+        self.0.lock().unwrap().take_if(|future| future.as_mut().poll(cx).is_ready());
+    }
+}
+
+#[test]
+fn shutdown_returns_only_when_its_disks_are_lost() {
+    let mut rig = Rig::new();
+    let controller = rig.connect().unwrap();
+    let disk = Disk::new("remote", controller.namespace(1).unwrap()).unwrap();
+    let (report, removed) = std::sync::mpsc::channel();
+    let shutdown = Box::pin(async move {
+        controller.shutdown().await;
+        report.send(disk.is_removed()).unwrap();
+    });
+    Arc::new(Eager(Mutex::new(Some(shutdown)))).wake();
+    rig.settle();
+    assert_eq!(removed.try_recv(), Ok(true));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use nvme_spec::tcp::flags;
 use nvme_spec::{AdminOpcode, Command, Completion, DsmRange, Nqn, Nsid, NvmOpcode, Status, ascii};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{MockNamespace, Target};
+use super::{MockNamespace, Peer, Target};
 
 pub(in super::super) const SUBSYSTEM: &str = "nqn.2026-01.com.example:mock";
 pub(in super::super) const BLOCK: usize = 512;
@@ -63,6 +63,11 @@ impl Target {
         let cid = command.cid.get();
         let (mut status, mut result, mut reply) = (Status::SUCCESS, 0, Ok(Vec::new()));
         match (command.admin_opcode(), command.fabrics_type()) {
+            (_, Some(FabricsType::CONNECT))
+                if self.crash_on_io_queues && Connect::from(command).qid != 0 =>
+            {
+                return self.peers.iter().for_each(Peer::hang_up);
+            }
             (_, Some(FabricsType::CONNECT)) => (status, result) = self.connect(peer, command, data),
             (_, Some(FabricsType::PROPERTY_GET)) => {
                 result = match command.property_register() {
@@ -151,7 +156,9 @@ impl Target {
 
     fn log(&mut self, command: &Command) -> Result<Vec<u8>, Status> {
         if command.log_id() == LogId::CHANGED_NAMESPACES {
-            return Ok(NamespaceList::new(self.changed.drain(..).map(Nsid)).as_bytes().into());
+            let list = NamespaceList::new(self.changed.drain(..).map(Nsid));
+            self.changed.extend(self.restless.then_some(1));
+            return Ok(list.as_bytes().into());
         }
         let (genctr, numrec) = (self.genctr.into(), (self.records.len() as u64).into());
         let mut log = DiscoveryHeader { genctr, numrec, ..Default::default() }.as_bytes().to_vec();
