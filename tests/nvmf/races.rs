@@ -127,7 +127,7 @@ fn shutting_down_under_load_keeps_every_acknowledged_write() {
         scope.spawn(|| {
             let loaded = || progress.iter().all(|count| count.load(Ordering::Relaxed) >= 40);
             Site::remote(server.address).until(loaded);
-            block_on(server.target.shut_down()).unwrap();
+            block_on(server.target.shutdown()).unwrap();
         });
         server.with_two_hosts(|host, io| {
             let write = |count| Cmd::write(lba(host, count), &block_of(count).repeat(LEN / BLOCK));

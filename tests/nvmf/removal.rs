@@ -257,7 +257,7 @@ fn shutting_down_waits_for_writes_but_not_for_hosts_and_then_flushes() {
     hold_a_write(&rig, &mut io);
     rig.gate.take_seen();
     let target = rig.target.clone();
-    let shutdown = rig.start(async move { target.shut_down().await });
+    let shutdown = rig.start(async move { target.shutdown().await });
     io.expect_close();
     assert_eq!((shutdown.is_finished(), rig.gate.take_seen()), (false, vec![]));
     rig.gate.release();
@@ -271,7 +271,7 @@ fn shutting_down_names_a_disk_that_cannot_flush_and_releases_it_all_the_same() {
     let rig = Rig::new();
     rig.gate.fail_next(IoError::Os(5));
     let target = rig.target.clone();
-    let error = rig.finish(async move { target.shut_down().await }).unwrap_err();
+    let error = rig.finish(async move { target.shutdown().await }).unwrap_err();
     assert!(error.to_string().starts_with("disk \"gated\" could not be flushed"), "{error}");
     assert!(rig.disk.claim("the test").is_ok());
 }

@@ -78,7 +78,7 @@ impl Server {
     }
 
     pub(crate) async fn stop(&self) -> anyhow::Result<()> {
-        let flushed = self.target.shut_down().await;
+        let flushed = self.target.shutdown().await;
         for disk in &self.disks {
             disk.remove().await;
         }

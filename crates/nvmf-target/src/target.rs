@@ -19,7 +19,7 @@ use crate::sync::{lock, until};
 
 /// An NVMe over Fabrics target. Clones refer to the same one.
 ///
-/// It serves until [`shut_down`](Self::shut_down) is called or its reactors stop. Its futures can be
+/// It serves until [`shutdown`](Self::shutdown) is called or its reactors stop. Its futures can be
 /// driven by any executor; they wait for as long as the disks take.
 #[derive(Clone)]
 pub struct Target(pub(crate) Arc<Shared>);
@@ -110,7 +110,7 @@ impl Target {
 
     /// Closes every listener and connection, waits for I/O to end, flushes the disks and releases
     /// them. An error names a disk whose flush failed; the rest has happened all the same.
-    pub async fn shut_down(&self) -> Result<(), Error> {
+    pub async fn shutdown(&self) -> Result<(), Error> {
         let listeners: Vec<Listener> = lock(&self.0.listeners).values().cloned().collect();
         listeners.iter().for_each(|listener| listener.begin_closing(CloseReason::TargetStopping));
         until(&self.0.departures, || lock(&self.0.listeners).is_empty() && self.connections() == 0)

@@ -26,7 +26,7 @@
 //!     assert_eq!(*buf, [0; 4096]);
 //!
 //!     controller.shutdown().await;
-//!     target.shut_down().await?;
+//!     target.shutdown().await?;
 //!     Ok::<(), Box<dyn std::error::Error>>(())
 //! })?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())

@@ -268,7 +268,7 @@ fn check_model(ip: IpAddr, digests: bool, seed: u64) {
     block_on(controller.shutdown());
     assert!(disk.is_removed());
     ends.wait_until_deserted();
-    block_on(ends.target.shut_down()).unwrap();
+    block_on(ends.target.shutdown()).unwrap();
 }
 
 #[test]
