@@ -17,7 +17,7 @@ write_at "$dev" 0 kept
 step "the host is told why"
 random_file flood 16M
 expect_refusal 'No space left' dd if=flood of="$dev" bs=1M seek=1 oflag=direct
-check_kernel_log 'Capacity Exceeded|critical space allocation error'
+check_kernel_log 'sct 0x0 / sc 0x81|critical space allocation error'
 expect_data "$dev" 0 kept
 
 step "deallocating makes room again"

@@ -10,10 +10,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Socket, crc32c};
 
-/// The most that one call sends. Less wastes calls; more keeps the peer waiting, and overflows the
-/// cache through which the kernel copies.
-const SEND_BYTES: usize = 256 << 10;
-const SEND_PIECES: usize = 160;
+/// A call takes no further PDU once it has this much: with the last one's 4 KiB, just under two
+/// full segments. Less wastes calls. More keeps the peer waiting, so that the two ends take turns.
+const SEND_BYTES: usize = 120 << 10;
+const SEND_PIECES: usize = 128;
 /// Sent header bytes are cut off the front of their buffer once there are this many.
 const COMPACT_AT: usize = 64 << 10;
 
