@@ -33,6 +33,12 @@ pub trait Bdev: Send + Sync + 'static {
         Box::pin(ready(Err(io::Error::new(io::ErrorKind::Unsupported, "it cannot grow"))))
     }
 
+    /// Looks at the size of whatever is beneath the disk, so that [`info`](Self::info) shows any
+    /// growth. If that has shrunk, it fails and keeps its size.
+    fn rescan(&self) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(ready(Ok(())))
+    }
+
     /// Called by [`Disk::remove`](crate::Disk::remove) after the last channel has gone. A disk
     /// that is only dropped gets no such call.
     fn close(&self) -> BoxFuture<'_, ()> {

@@ -3,6 +3,8 @@
 mod adapt;
 mod orders;
 mod path;
+mod stopwatch;
+mod throttle;
 
 use std::fmt;
 use std::rc::Rc;
@@ -122,7 +124,7 @@ impl DiskChannel {
         let span = path::span(&io);
         let covered = lock.span.contains(span) || io.op() != Op::Flush && span.is_impossible();
         assert!(covered, "the lock does not cover the request");
-        self.0.submit_past_locks(io);
+        self.0.submit_for_holder(io);
     }
 
     #[inline]

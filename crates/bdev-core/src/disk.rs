@@ -1,5 +1,7 @@
 //! A disk as all threads see it.
 
+mod latency;
+mod limits;
 mod lock;
 mod stats;
 mod watch;
@@ -11,6 +13,9 @@ use event_listener::Event;
 use slab::Slab;
 use uuid::Uuid;
 
+pub use self::latency::Latency;
+pub use self::limits::RateLimits;
+pub(crate) use self::limits::{Bucket, Buckets, Pair};
 pub use self::lock::RangeLock;
 pub(crate) use self::lock::{Locks, Span};
 pub(crate) use self::stats::Counters;
@@ -60,6 +65,8 @@ pub struct Disk(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     name: String,
     identity: Identity,
+    identity_is_random: bool,
+    backing_identity: Option<Identity>,
     control: Mutex<Control>,
     /// Raised when there is something for channels to act on.
     pub(crate) orders: Event,
@@ -84,6 +91,8 @@ pub(crate) struct Control {
     /// The counts of channels that have closed.
     pub(crate) past: Stats,
     pub(crate) locks: Locks,
+    pub(crate) buckets: Buckets,
+    pub(crate) measures_latency: bool,
     owner: Option<String>,
 }
 
@@ -145,7 +154,9 @@ impl Disk {
         let (name, bdev): (String, Arc<dyn Bdev>) = (name.into(), Arc::new(bdev));
         let mut info = bdev.info();
         info.read_only |= options.read_only;
-        let identity = options.uuid.map(Identity::new).or_else(|| bdev.identity());
+        let backing_identity = bdev.identity();
+        let identity = options.uuid.map(Identity::new).or(backing_identity);
+        let identity_is_random = identity.is_none();
         let mut identity = identity.unwrap_or_else(|| Identity::new(Uuid::new_v4()));
         identity.nguid = options.nguid.unwrap_or(identity.nguid);
         let invalid = |reason| DiskError::Invalid { disk: name.clone(), reason };
@@ -159,10 +170,21 @@ impl Disk {
             channels: Slab::new(),
             past: Stats::default(),
             locks: Locks::default(),
+            buckets: Buckets::default(),
+            measures_latency: false,
             owner: None,
         });
         let (orders, progress, changes) = Default::default();
-        let disk = Self(Arc::new(Shared { name, identity, control, orders, progress, changes }));
+        let disk = Self(Arc::new(Shared {
+            name,
+            identity,
+            identity_is_random,
+            backing_identity,
+            control,
+            orders,
+            progress,
+            changes,
+        }));
         bdev.attach(Notifier::new(&disk));
         Ok(disk)
     }
@@ -190,7 +212,16 @@ impl Disk {
     /// What it has done so far, on all channels.
     pub fn stats(&self) -> Stats {
         let control = self.0.control();
-        control.channels.iter().fold(control.past, |sum, (_, counters)| counters.added_to(sum))
+        let mut stats = control.past;
+        control.channels.iter().for_each(|(_, counters)| counters.add_to(&mut stats));
+        stats
+    }
+
+    /// Whether requests are timed for [`Stats::latency`], from each reactor's next turn on. At
+    /// first they are not.
+    pub fn measure_latency(&self, measure: bool) {
+        self.0.control().measures_latency = measure;
+        self.0.orders.notify(usize::MAX);
     }
 
     /// Reserves the disk for one user, such as a namespace or an array, until the claim is dropped.
@@ -209,6 +240,20 @@ impl Disk {
         }
     }
 
+    /// The owner of its [claim](Self::claim), if it has one.
+    pub fn claimed_by(&self) -> Option<String> {
+        self.0.control().owner.clone()
+    }
+
+    /// Takes up the new size of a file or device that was enlarged by other means. One that has
+    /// shrunk is an error, and the disk keeps its size.
+    pub async fn rescan(&self) -> Result<(), DiskError> {
+        let bdev = self.bdev()?;
+        bdev.rescan().await.map_err(|cause| self.driver_error(cause))?;
+        self.take_up_growth(&*bdev);
+        Ok(())
+    }
+
     /// Grows the disk to `blocks`, under load if need be. It never shrinks one.
     pub async fn grow(&self, blocks: u64) -> Result<(), DiskError> {
         let (bdev, mut info) = (self.bdev()?, self.info());
@@ -222,10 +267,14 @@ impl Disk {
         info.blocks = blocks;
         info.check().map_err(invalid)?;
         bdev.grow(blocks).await.map_err(|cause| self.driver_error(cause))?;
+        self.take_up_growth(&*bdev);
+        Ok(())
+    }
+
+    fn take_up_growth(&self, bdev: &dyn Bdev) {
         // A larger growth may have been announced since this one looked.
         let grown = bdev.info().blocks;
         self.0.resize(|blocks| blocks.max(grown));
-        Ok(())
     }
 
     /// Fails new requests, waits for those in flight on every channel, and closes the disk. It may
@@ -275,6 +324,11 @@ impl Disk {
     pub(crate) fn driver_error(&self, cause: std::io::Error) -> DiskError {
         DiskError::Driver { disk: self.name().into(), cause }
     }
+}
+
+/// What [`Bdev::identity`] said when the disk was made, whatever its options put in its place.
+pub fn backing_identity(disk: &Disk) -> Option<Identity> {
+    disk.0.backing_identity
 }
 
 impl fmt::Debug for Disk {

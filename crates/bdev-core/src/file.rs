@@ -19,6 +19,7 @@ use self::flush::Flushes;
 use self::geometry::Geometry;
 use self::open::{Kind, Opened};
 use crate::bdev::{Bdev, BoxFuture, Channel};
+use crate::disk::Notifier;
 use crate::info::{BdevInfo, Identity};
 
 /// The kernel interface that carries a [`FileDisk`]'s reads and writes.
@@ -145,14 +146,17 @@ impl Bdev for FileDisk {
     }
 
     fn identity(&self) -> Option<Identity> {
-        if self.identity.is_none() {
+        self.identity
+    }
+
+    fn attach(&self, notifier: Notifier) {
+        if notifier.identity_is_random() {
             tracing::warn!(
                 "{}: it has no stable identity, so hosts will take it for another disk after a \
                  restart; give it one with the `uuid` option",
                 self.backing.path.display()
             );
         }
-        self.identity
     }
 
     /// Extends a file. A device, or a file that is already larger, is taken at its present size.
@@ -167,6 +171,26 @@ impl Bdev for FileDisk {
             Ok(())
         };
         Box::pin(async { reactor_runtime::spawn_blocking(grow).await? })
+    }
+
+    fn rescan(&self) -> BoxFuture<'_, io::Result<()>> {
+        let backing = self.backing.clone();
+        let rescan = move || {
+            let _alone = backing.growing.lock().unwrap_or_else(PoisonError::into_inner);
+            let block_size = u64::from(backing.geometry.info.block_size);
+            let size = open::size_of(&backing.file)?;
+            let served =
+                backing.blocks.fetch_max(size / block_size, Ordering::Relaxed) * block_size;
+            if size < served {
+                return Err(refusal(format!(
+                    "{} has shrunk from {served} bytes to {size}, and the disk keeps its size; \
+                     restore the file or device, or delete the disk and create it again",
+                    backing.path.display()
+                )));
+            }
+            Ok(())
+        };
+        Box::pin(async { reactor_runtime::spawn_blocking(rescan).await? })
     }
 }
 

@@ -96,6 +96,10 @@ impl Bdev for Gate {
     fn grow(&self, blocks: u64) -> BoxFuture<'_, io::Result<()>> {
         Box::pin(async move { self.0.lower.grow(blocks).await.map_err(io::Error::other) })
     }
+
+    fn rescan(&self) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(async { self.0.lower.rescan().await.map_err(io::Error::other) })
+    }
 }
 
 struct GateChannel {

@@ -41,7 +41,10 @@ mod registry;
 
 pub use bdev::{Bdev, BoxFuture, Channel};
 pub use channel::DiskChannel;
-pub use disk::{Claim, Disk, DiskEvent, DiskOptions, Notifier, OpStats, RangeLock, Stats, Watch};
+pub use disk::{
+    Claim, Disk, DiskEvent, DiskOptions, Latency, Notifier, OpStats, RangeLock, RateLimits, Stats,
+    Watch,
+};
 pub use error::{DiskError, IoError};
 pub use file::{FileDisk, FileEngine, FileOptions};
 pub use info::{BdevInfo, Identity};
@@ -53,5 +56,6 @@ pub use registry::Registry;
 /// For Millrace's own crates. Nothing here is covered by the compatibility promise.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::disk::backing_identity;
     pub use crate::gate::Gate;
 }

@@ -1,6 +1,7 @@
 //! A controller as its users see it.
 
 mod association;
+pub(crate) mod health;
 mod recovery;
 mod scan;
 
@@ -14,7 +15,7 @@ use crate::error::{Error, ErrorKind, error};
 use crate::machine::drive;
 use crate::namespace::Namespace;
 use crate::options::{Options, Route};
-use crate::shared::{Phase, Shared};
+use crate::shared::{Phase, Shared, State};
 use crate::transport::Connector;
 
 /// What a controller says about itself.
@@ -27,6 +28,10 @@ pub struct ControllerInfo {
     pub model: String,
     /// Its firmware revision.
     pub firmware: String,
+    /// The controller's identifier (CNTLID), which may change with each connection.
+    pub id: u16,
+    /// The name by which it knows this host.
+    pub host_nqn: String,
 }
 
 /// A lasting connection to a subsystem, which survives the loss of its links.
@@ -67,17 +72,34 @@ impl Controller {
         let controller = Self(Arc::new(Owner(shared.clone())));
         let keeper = Keeper::new(shared.clone());
         reactor_runtime::spawn(drive(async |clock| keeper.run(clock).await)).detach();
-        let outcome = shared.until_some(|state| match &state.phase {
-            _ if state.epoch > 0 => Some(Ok(())),
-            Phase::Stopped(cause) => Some(Err(cause.clone().about(&shared.route))),
-            _ => None,
-        });
-        outcome.await.map(|()| controller)
+        shared.until_live_after(0).await.map(|()| controller)
     }
 
     /// What it said about itself when it last connected.
     pub fn info(&self) -> ControllerInfo {
         self.shared().read(|state| state.info.clone())
+    }
+
+    /// Whether it has a working connection now. While it has none, requests wait.
+    pub fn is_connected(&self) -> bool {
+        self.shared().read(State::is_live)
+    }
+
+    /// Lets the commands in flight finish, disconnects and connects again. Other requests wait
+    /// meanwhile, and none fails.
+    ///
+    /// It returns when the new connection is up, or fails when the host gives up: see
+    /// [`Options::reconnect_for`]. If the host is already reconnecting, it waits for that. Any
+    /// executor may await this, and the reset goes on if the future is dropped.
+    pub async fn reset(&self) -> Result<(), Error> {
+        let shared = self.shared();
+        let epoch = shared.update(|state| {
+            if state.is_live() {
+                state.phase = Phase::Draining;
+            }
+            state.epoch
+        });
+        shared.until_live_after(epoch).await
     }
 
     /// The identifiers of its active namespaces, in ascending order.

@@ -73,6 +73,8 @@ impl Abilities {
                 serial: text(&id.sn),
                 model: text(&id.mn),
                 firmware: text(&id.fr),
+                id: enabled.cntlid,
+                host_nqn: String::new(),
             },
             version: id.ver.get().into(),
             // Older controllers leave MAXCMD at zero.

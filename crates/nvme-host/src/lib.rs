@@ -48,6 +48,7 @@ pub use transport::Connector;
 /// For Millrace's own crates. Nothing here is covered by the compatibility promise.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::controller::health::health;
     pub use crate::error::error;
     pub use crate::queue::{Queue, Tag};
     pub use crate::transport::{Link, Opening, QueueSpec, Transport, Wake, connector};

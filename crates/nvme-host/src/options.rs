@@ -66,7 +66,7 @@ impl Options {
     }
 
     /// How long requests wait for a lost controller or a missing namespace to return, before the
-    /// disk is given up for good: 60 s. Zero never reconnects.
+    /// disk is given up for good: 60 s. Zero never reconnects, and [`Duration::MAX`] never gives up.
     pub fn reconnect_for(self, window: Duration) -> Self {
         Self { reconnect_for: window.min(FOR_EVER), ..self }
     }

@@ -12,6 +12,7 @@ use std::task::{Context, Poll, Waker};
 use slab::Slab;
 
 use crate::controller::ControllerInfo;
+use crate::controller::health::Inquiries;
 use crate::describe::Description;
 use crate::error::Error;
 use crate::namespace::Tracked;
@@ -69,6 +70,7 @@ pub(crate) struct State {
     pub(crate) tracked: Vec<Weak<Tracked>>,
     /// The namespaces to look at again.
     pub(crate) doubted: BTreeSet<u32>,
+    pub(crate) health: Inquiries,
     watchers: Slab<Option<Waker>>,
 }
 
@@ -156,6 +158,16 @@ impl Shared {
         let mut watch = self.watch();
         poll_fn(|cx| watch.changed(cx, &mut check).flatten().map_or(Poll::Pending, Poll::Ready))
             .await
+    }
+
+    /// Waits until an association later than `epoch` has gone live, or none will.
+    pub(crate) async fn until_live_after(&self, epoch: u64) -> Result<(), Error> {
+        let outcome = self.until_some(|state| match &state.phase {
+            _ if state.epoch > epoch => Some(Ok(())),
+            Phase::Stopped(cause) => Some(Err(cause.clone().about(&self.route))),
+            _ => None,
+        });
+        outcome.await
     }
 
     pub(crate) async fn until(&self, check: impl Fn(&State) -> bool) {

@@ -39,6 +39,7 @@ mod poller;
 mod reactor;
 mod runtime;
 mod state;
+mod stats;
 mod task;
 pub mod time;
 mod waker;
@@ -52,6 +53,7 @@ pub use poller::{Idle, Poller, PollerGuard, add_poller};
 pub use reactor::Reactor;
 pub use runtime::{Placement, Runtime};
 pub use state::{backend, pool};
+pub use stats::ReactorStats;
 pub use task::{Task, spawn, yield_now};
 
 /// For Millrace's own crates. Nothing here is covered by the compatibility promise.
@@ -60,5 +62,5 @@ pub mod internal {
     pub use crate::file::op::{Completion, Engine, FileOp, submit};
     pub use crate::reactor::with_virtual_clock;
     pub use crate::state::local;
-    pub use crate::time::clock::VirtualClock;
+    pub use crate::time::clock::{Clock, VirtualClock};
 }

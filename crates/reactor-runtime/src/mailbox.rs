@@ -13,6 +13,7 @@ use futures_channel::oneshot;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::state::State;
+use crate::stats::{Gauges, ReactorStats};
 
 /// How a waker, which holds only an id, finds its reactor from another thread.
 static MAILBOXES: RwLock<BTreeMap<u32, Weak<Mailbox>>> = RwLock::new(BTreeMap::new());
@@ -29,6 +30,7 @@ pub(crate) struct Mailbox {
     asleep: AtomicBool,
     closed: AtomicBool,
     doorbell: OwnedFd,
+    pub(crate) gauges: Arc<Gauges>,
 }
 
 impl Mailbox {
@@ -43,7 +45,8 @@ impl Mailbox {
             }
         };
         let (asleep, closed) = Default::default();
-        let mailbox = Arc::new(Self { id, queue: SegQueue::new(), asleep, closed, doorbell });
+        let (queue, gauges) = (SegQueue::new(), Arc::new(Gauges::new()));
+        let mailbox = Arc::new(Self { id, queue, asleep, closed, doorbell, gauges });
         all.insert(id, Arc::downgrade(&mailbox));
         Ok(mailbox)
     }
@@ -131,6 +134,11 @@ impl Handle {
     /// The current reactor's handle.
     pub fn current() -> Self {
         State::with(|state| Self(state.mailbox.clone()))
+    }
+
+    /// Where the reactor's time has gone. This neither wakes it nor waits for it.
+    pub fn stats(&self) -> ReactorStats {
+        self.0.gauges.read()
     }
 
     /// Runs `call` on the reactor, after earlier calls from this thread. If the reactor has

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 use std::{fmt, io};
 
@@ -76,6 +77,7 @@ pub fn add_poller(poller: Rc<dyn Poller>) -> io::Result<PollerGuard> {
     });
     pollers[index] = Some(poller);
     drop(pollers);
+    state.mailbox.gauges.pollers.fetch_add(1, Relaxed);
     Ok(PollerGuard { state, index, _source })
 }
 
@@ -89,6 +91,7 @@ pub struct PollerGuard {
 
 impl Drop for PollerGuard {
     fn drop(&mut self) {
+        self.state.mailbox.gauges.pollers.fetch_sub(1, Relaxed);
         let _poller = self.state.pollers.0.borrow_mut()[self.index].take();
     }
 }

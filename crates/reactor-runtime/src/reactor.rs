@@ -12,6 +12,7 @@ use crate::driver::Source;
 use crate::mailbox::Handle;
 use crate::options::{Options, PollMode};
 use crate::state::State;
+use crate::stats::Meter;
 use crate::task::ROOT;
 use crate::time::clock::VirtualClock;
 use crate::waker::waker;
@@ -46,7 +47,8 @@ pub struct Reactor {
     state: Rc<State>,
     poll_mode: PollMode,
     /// Its thread is pinned to a core that is meant for it alone.
-    pub(crate) owns_core: bool,
+    owns_core: bool,
+    meter: Meter,
     running: Cell<bool>,
     _doorbell: Source<OwnedFd>,
 }
@@ -69,12 +71,18 @@ impl Reactor {
         let serve_cache = |cx: &mut Context<'_>| State::with(|state| state.buffers.poll_serve(cx));
         state.tasks.insert(Box::pin(std::future::poll_fn(serve_cache)));
         Ok(Self {
+            meter: Meter::new(state.mailbox.gauges.clone(), state.timers.now()),
             state,
             poll_mode: options.poll_mode,
             owns_core: false,
             running: Cell::new(false),
             _doorbell,
         })
+    }
+
+    pub(crate) fn own_core(&mut self, core: usize) {
+        self.owns_core = true;
+        self.state.mailbox.gauges.core.get_or_init(|| core);
     }
 
     /// A way for other threads to give this reactor work.
@@ -100,11 +108,14 @@ impl Reactor {
             let mut future = pin!(future);
             state.tasks.root_woken.set(true);
             let mut last_work = state.timers.read_clock();
+            self.meter.skip_to(last_work);
             loop {
                 if state.tasks.root_woken.take() {
+                    self.meter.worked.set(true);
                     if let Poll::Ready(value) =
                         future.as_mut().poll(&mut Context::from_waker(&root))
                     {
+                        self.meter.count_to(state.timers.read_clock());
                         return value;
                     }
                     last_work = state.timers.now();
@@ -117,7 +128,7 @@ impl Reactor {
                     match self.arm() {
                         Some(Duration::ZERO) => last_work = state.timers.now(),
                         _ if state.tasks.root_woken.get() => {}
-                        timeout => state.driver.sleep(timeout),
+                        timeout => self.meter.asleep(|| state.driver.sleep(timeout)),
                     }
                     state.mailbox.set_awake();
                 } else if self.owns_core {
@@ -164,6 +175,7 @@ impl Reactor {
     fn turn(&self) -> bool {
         let state = &*self.state;
         let now = state.timers.read_clock();
+        self.meter.count_to(now);
         let mut worked = state.mailbox.deliver(state);
         worked |= state.driver.dispatch(&state.files);
         worked |= state.files.reap();
@@ -172,6 +184,7 @@ impl Reactor {
         worked |= state.tasks.run(state.id);
         worked |= state.files.flush();
         worked |= state.driver.flush();
+        self.meter.worked.set(worked);
         worked
     }
 

@@ -81,7 +81,9 @@ fn set_up(
         pinned => pinned?,
     };
     let mut reactor = Reactor::new(options)?;
-    reactor.owns_core = pinned.is_some();
+    if let Some(core) = core.filter(|_| pinned.is_some()) {
+        reactor.own_core(core);
+    }
     Ok((reactor, pinned))
 }
 

@@ -1,4 +1,4 @@
-//! A channel's life, and its part in locks, resizing and removal.
+//! A channel's life, and its part in locks, limits, resizing and removal.
 //!
 //! Each channel has a task that copies the disk's shared state whenever that changes, so that the
 //! I/O path reads only what is local.
@@ -12,8 +12,10 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use reactor_runtime::Task;
+use reactor_runtime::internal::Clock;
 
 use super::path::{Lane, span};
+use super::stopwatch::{Stamp, Stopwatch};
 use crate::disk::{Counters, Disk, Shared, Span};
 use crate::error::{DiskError, IoError};
 use crate::io::{Home, Io};
@@ -22,6 +24,13 @@ use crate::io::{Home, Io};
 #[derive(Default)]
 struct Lanes(RefCell<HashMap<*const Shared, Weak<Lane>>>);
 
+struct Held {
+    io: Io,
+    stamp: Option<Stamp>,
+    /// Keeps the channel open.
+    _lane: Rc<Lane>,
+}
+
 #[derive(Default)]
 pub(super) struct Orders {
     /// This channel's place in the disk's table, until it leaves.
@@ -29,8 +38,8 @@ pub(super) struct Orders {
     removed: Cell<bool>,
     /// The locks that this channel respects: the first so many of those that are posted.
     locks: RefCell<Vec<(u64, Span)>>,
-    /// Requests that wait for a lock to go, oldest first. Each keeps the channel open.
-    held: RefCell<Vec<(Io, Rc<Lane>)>>,
+    /// Requests that wait for a lock to go, oldest first.
+    held: RefCell<Vec<Held>>,
     waker: OnceCell<Waker>,
     task: OnceCell<Task<()>>,
     lanes: Weak<Lanes>,
@@ -54,7 +63,8 @@ impl Orders {
     /// locks up in one order, so no two locks wait for each other.
     fn adopt(&self, posted: &[(u64, Span)]) {
         let (mut locks, held) = (self.locks.borrow_mut(), self.held.borrow());
-        let is_due = |(_, lock): &&(u64, Span)| !held.iter().any(|(io, _)| lock.overlaps(span(io)));
+        let is_due =
+            |(_, lock): &&(u64, Span)| !held.iter().any(|held| lock.overlaps(span(&held.io)));
         let new = &posted[locks.len()..];
         locks.extend(new.iter().take_while(is_due));
     }
@@ -68,12 +78,18 @@ impl Lane {
             return Ok(lane);
         }
         let (info, counters) = (disk.info(), Arc::<Counters>::default());
+        let clock = Clock::current();
         let lane = Rc::new(Self {
             disk: disk.clone(),
             blocks: Cell::new(info.blocks),
             block_shift: info.block_size.ilog2(),
             info,
             restricted: Cell::new(false),
+            limited: Cell::new(false),
+            detour: Cell::new(false),
+            throttle: OnceCell::new(),
+            stopwatch: Stopwatch::new(&clock),
+            clock,
             orders: Orders { lanes: Rc::downgrade(&lanes), ..Orders::default() },
             in_flight: RefCell::default(),
             driver: RefCell::new(None),
@@ -94,18 +110,15 @@ impl Lane {
         Ok(lane)
     }
 
-    #[cold]
-    pub(super) fn submit_restricted(self: &Rc<Self>, io: Io) {
+    pub(super) fn meet_locks(self: &Rc<Self>, io: Io, stamp: Option<Stamp>) {
         let locked = self.orders.locks.borrow().iter().any(|(_, lock)| lock.overlaps(span(&io)));
-        if locked && !self.orders.is_removed() {
-            self.orders.held.borrow_mut().push((io, self.clone()));
+        if self.orders.is_removed() {
+            self.refuse(io, IoError::Removed);
+        } else if locked {
+            self.orders.held.borrow_mut().push(Held { io, stamp, _lane: self.clone() });
         } else {
-            self.submit_past_locks(io);
+            self.start(io, stamp);
         }
-    }
-
-    pub(super) fn submit_past_locks(self: &Rc<Self>, io: Io) {
-        if self.orders.is_removed() { self.refuse(io, IoError::Removed) } else { self.start(io) }
     }
 
     fn obey(self: &Rc<Self>) {
@@ -114,6 +127,8 @@ impl Lane {
         let control = shared.control();
         let (posted, removed) = (control.locks.posted(), control.is_removed());
         self.blocks.set(control.info.blocks);
+        self.stopwatch.on.set(control.measures_latency);
+        let buckets = control.buckets.clone();
         drop(control);
         if removed {
             self.stop();
@@ -123,14 +138,16 @@ impl Lane {
         let before = orders.locks.borrow().len();
         orders.locks.borrow_mut().retain(|lock| posted.contains(lock));
         if orders.locks.borrow().len() < before {
-            orders.held.take().into_iter().for_each(|(io, _)| self.submit_restricted(io));
+            orders.held.take().into_iter().for_each(|held| self.meet_locks(held.io, held.stamp));
         }
         self.restricted.set(!posted.is_empty());
         orders.adopt(&posted);
+        self.follow_limits(buckets);
+        self.detour.set(self.restricted.get() || self.limited.get());
 
         let (locks, in_flight) = (orders.locks.borrow(), self.in_flight.borrow());
         let is_clear = |id, lock: Span| {
-            locks.contains(&(id, lock)) && !in_flight.iter().any(|(_, &io)| lock.overlaps(io))
+            locks.contains(&(id, lock)) && !in_flight.iter().any(|(_, &(io, _))| lock.overlaps(io))
         };
         let answered = shared.control().locks.answer(key, is_clear);
         if answered {
@@ -140,12 +157,14 @@ impl Lane {
 
     fn stop(&self) {
         self.restricted.set(true);
+        self.detour.set(true);
         if !self.orders.removed.replace(true) {
             self.orders
                 .held
                 .take()
                 .into_iter()
-                .for_each(|(io, _)| self.refuse(io, IoError::Removed));
+                .for_each(|held| self.refuse(held.io, IoError::Removed));
+            self.fail_throttled();
             if let Some(driver) = &*self.driver.borrow() {
                 driver.shut_down();
             }
@@ -170,7 +189,7 @@ impl Lane {
         drop(self.driver.take());
         let Some(key) = self.orders.key.take() else { return };
         let mut control = self.disk.0.control();
-        control.past = control.channels.remove(key).added_to(control.past);
+        control.channels.remove(key).add_to(&mut control.past);
         control.locks.answer(key, |_, _| true);
         drop(control);
         self.disk.0.progress.notify(usize::MAX);

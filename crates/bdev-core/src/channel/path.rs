@@ -5,9 +5,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use dma_buffer::Pool;
+use reactor_runtime::internal::Clock;
 use slab::Slab;
 
 use super::orders::Orders;
+use super::stopwatch::{Stamp, Stopwatch};
+use super::throttle::{Standing, Throttle};
 use crate::bdev::Channel;
 use crate::disk::{Counters, Disk, Span};
 use crate::error::IoError;
@@ -23,8 +26,15 @@ pub(super) struct Lane {
     pub(super) block_shift: u32,
     /// A lock or a removal is in force, so requests must go by way of `orders`.
     pub(super) restricted: Cell<bool>,
+    /// The disk has a rate limit, so requests must go by way of `throttle`.
+    pub(super) limited: Cell<bool>,
+    /// Either of those two, so that a plain request tests one flag.
+    pub(super) detour: Cell<bool>,
     pub(super) orders: Orders,
-    pub(super) in_flight: RefCell<Slab<Span>>,
+    pub(super) throttle: OnceCell<Box<Throttle>>,
+    pub(super) stopwatch: Stopwatch,
+    pub(super) clock: Clock,
+    pub(super) in_flight: RefCell<Slab<(Span, Option<Stamp>)>>,
     pub(super) driver: RefCell<Option<Box<dyn Channel>>>,
     pub(super) counters: Arc<Counters>,
     pub(super) home: Rc<Home>,
@@ -40,18 +50,47 @@ pub(super) fn span(io: &Io) -> Span {
 impl Lane {
     #[inline]
     pub(super) fn submit(self: &Rc<Self>, io: Io) {
-        if self.restricted.get() { self.submit_restricted(io) } else { self.start(io) }
+        let stamp = self.stopwatch.stamp(io.op(), &self.clock);
+        if self.detour.get() { self.take_detour(io, stamp) } else { self.start(io, stamp) }
+    }
+
+    #[inline(never)]
+    fn take_detour(self: &Rc<Self>, io: Io, stamp: Option<Stamp>) {
+        if !self.limited.get() || self.orders.is_removed() {
+            return self.meet_locks(io, stamp);
+        }
+        // A request that will be refused neither waits nor pays.
+        match self.check(&io) {
+            Ok(()) => self.throttle(io, Standing::Arrived(stamp)),
+            Err(error) => self.refuse(io, error),
+        }
+    }
+
+    pub(super) fn submit_for_holder(self: &Rc<Self>, mut io: Io) {
+        match if self.orders.is_removed() { Err(IoError::Removed) } else { self.check(&io) } {
+            Ok(()) => {
+                let stamp = self.stopwatch.stamp(io.op(), &self.clock);
+                self.admit(&mut io, stamp);
+                self.throttle(io, Standing::Admitted);
+            }
+            Err(error) => self.refuse(io, error),
+        }
     }
 
     #[inline]
-    pub(super) fn start(self: &Rc<Self>, mut io: Io) {
+    pub(super) fn start(self: &Rc<Self>, mut io: Io, stamp: Option<Stamp>) {
         if let Err(error) = self.check(&io) {
             return self.refuse(io, error);
         }
-        let key = self.in_flight.borrow_mut().insert(span(&io));
+        self.admit(&mut io, stamp);
+        self.route(io);
+    }
+
+    #[inline]
+    fn admit(self: &Rc<Self>, io: &mut Io, stamp: Option<Stamp>) {
+        let key = self.in_flight.borrow_mut().insert((span(io), stamp));
         io.on_completion(self.clone(), key as u64);
         io.enter_disk();
-        self.route(io);
     }
 
     #[inline]
@@ -102,7 +141,12 @@ impl Lane {
 impl Hook for Lane {
     #[inline]
     fn completed(self: Rc<Self>, io: Io, key: u64, result: Result<(), IoError>) {
-        self.in_flight.borrow_mut().remove(key as usize);
+        let (_, stamp) = self.in_flight.borrow_mut().remove(key as usize);
+        if let Some(Stamp { arrived, weight }) = stamp
+            && result.is_ok()
+        {
+            self.counters.time(io.op(), self.clock.read() - arrived, weight);
+        }
         self.counters.count(io.op(), io.blocks(), result.is_ok());
         if self.restricted.get() {
             self.orders.reconsider();

@@ -1,7 +1,9 @@
 //! Counts of finished requests.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
+use super::latency::{Histogram, Latency};
 use crate::io::Op;
 
 /// The counts for one kind of request.
@@ -18,12 +20,20 @@ pub struct OpStats {
 
 /// What a disk has done since it was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stats([OpStats; Op::COUNT]);
+pub struct Stats {
+    counts: [OpStats; Op::COUNT],
+    latencies: [Latency; Op::COUNT],
+}
 
 impl Stats {
     /// The counts for `op`.
     pub fn of(&self, op: Op) -> OpStats {
-        self.0[op as usize]
+        self.counts[op as usize]
+    }
+
+    /// How long its requests took, while [`measure_latency`](crate::Disk::measure_latency) was on.
+    pub fn latency(&self, op: Op) -> Latency {
+        self.latencies[op as usize]
     }
 }
 
@@ -31,7 +41,10 @@ impl Stats {
 /// alignment keeps other cores' off its cache lines.
 #[derive(Default)]
 #[repr(align(128))]
-pub(crate) struct Counters([OpCounters; Op::COUNT]);
+pub(crate) struct Counters {
+    counts: [OpCounters; Op::COUNT],
+    latencies: [Histogram; Op::COUNT],
+}
 
 #[derive(Default)]
 struct OpCounters {
@@ -41,14 +54,14 @@ struct OpCounters {
 }
 
 #[inline]
-fn add(counter: &AtomicU64, amount: u64) {
+pub(super) fn add(counter: &AtomicU64, amount: u64) {
     counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
 }
 
 impl Counters {
     #[inline]
     pub(crate) fn count(&self, op: Op, blocks: u64, succeeded: bool) {
-        let counters = &self.0[op as usize];
+        let counters = &self.counts[op as usize];
         if succeeded {
             add(&counters.requests, 1);
             add(&counters.blocks, blocks);
@@ -57,12 +70,18 @@ impl Counters {
         }
     }
 
-    pub(crate) fn added_to(&self, mut stats: Stats) -> Stats {
-        for (sum, counters) in stats.0.iter_mut().zip(&self.0) {
+    pub(crate) fn time(&self, op: Op, latency: Duration, weight: u32) {
+        self.latencies[op as usize].record(latency, weight);
+    }
+
+    pub(crate) fn add_to(&self, stats: &mut Stats) {
+        for (sum, counters) in stats.counts.iter_mut().zip(&self.counts) {
             sum.requests += counters.requests.load(Relaxed);
             sum.blocks = sum.blocks.wrapping_add(counters.blocks.load(Relaxed));
             sum.errors += counters.errors.load(Relaxed);
         }
-        stats
+        for (sum, histogram) in stats.latencies.iter_mut().zip(&self.latencies) {
+            histogram.add_to(sum);
+        }
     }
 }

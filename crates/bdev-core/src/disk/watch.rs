@@ -13,6 +13,10 @@ impl Notifier {
         Self(Arc::downgrade(&disk.0))
     }
 
+    pub(crate) fn identity_is_random(&self) -> bool {
+        self.0.upgrade().is_some_and(|shared| shared.identity_is_random)
+    }
+
     /// The disk now has this many blocks.
     pub fn resized(&self, blocks: u64) {
         if let Some(shared) = self.0.upgrade() {

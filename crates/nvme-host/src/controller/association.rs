@@ -9,6 +9,7 @@ use nvme_spec::identify::{Cns, IdentifyController};
 use nvme_spec::register::Version;
 use nvme_spec::{Command, Nsid, event};
 
+use super::health;
 use super::scan::Scanner;
 use crate::bring_up::{self, ADMIN_QUEUE, Enabled};
 use crate::control::{Control, rejected};
@@ -55,6 +56,7 @@ async fn serve(shared: &Shared, admin: &Control<'_>) -> Result<(), Error> {
         let epoch = shared.update(|state| {
             (state.phase, state.offer, state.queue_ids_spent) = (Phase::Live, offer, 0);
             state.info = abilities.info.clone();
+            state.info.host_nqn = route.host.nqn.to_string();
             state.served = 0;
             state.epoch += 1;
             state.epoch
@@ -62,7 +64,10 @@ async fn serve(shared: &Shared, admin: &Control<'_>) -> Result<(), Error> {
         if epoch > 1 {
             tracing::info!("{route}: connected again");
         }
-        drain(shared, admin.clock).or(scanner.follow(notices)).await
+        drain(shared, admin.clock)
+            .or(scanner.follow(notices))
+            .or(health::answer(shared, admin))
+            .await
     };
     let interval = if abilities.keeps_alive { options.keep_alive } else { Duration::ZERO };
     broken(shared).or(work).or(keep_alive(admin, interval)).await?;

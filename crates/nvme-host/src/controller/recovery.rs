@@ -107,7 +107,7 @@ async fn keep(shared: &Shared, clock: &Clock) -> Error {
             }
             (_, Ok(())) => Outage {
                 give_up_at: clock.now() + window.max(route.connect_timeout()),
-                cause: error(ErrorKind::Disconnected, "its queue identifiers had run out"),
+                cause: error(ErrorKind::Disconnected, "it did not return after a reset"),
             },
         };
         let began;

@@ -2,9 +2,40 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::fmt;
 use std::rc::Rc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
+
+use crate::state::State;
+
+/// One reactor's clock, real or virtual, for use whether or not that reactor is the current one.
+pub struct Clock(Rc<State>);
+
+impl Clock {
+    /// The current reactor's.
+    pub fn current() -> Self {
+        Self(State::current())
+    }
+
+    /// The time at the start of the reactor's turn.
+    #[inline]
+    pub fn turn(&self) -> Instant {
+        self.0.timers.now()
+    }
+
+    /// The time at this moment.
+    #[inline]
+    pub fn read(&self) -> Instant {
+        self.0.timers.exact()
+    }
+}
+
+impl fmt::Debug for Clock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Clock").field(&self.turn()).finish()
+    }
+}
 
 /// A clock that moves only when told to, shared by the reactors that one test steps.
 #[derive(Clone, Debug)]
@@ -52,8 +83,13 @@ impl Timers {
         self.now.get()
     }
 
+    #[inline]
+    fn exact(&self) -> Instant {
+        self.virtual_clock.as_ref().map_or_else(Instant::now, VirtualClock::now)
+    }
+
     pub(crate) fn read_clock(&self) -> Instant {
-        self.now.set(self.virtual_clock.as_ref().map_or_else(Instant::now, VirtualClock::now));
+        self.now.set(self.exact());
         self.now.get()
     }
 
