@@ -10,7 +10,7 @@ use bdev_core::{
 };
 use reactor_runtime::Reactor;
 
-use crate::rig::{BLOCK, Scratch, epoll_reactor, filled, ram, reactor, request};
+use crate::rig::{BLOCK, Scratch, epoll_reactor, filled, limit, ram, reactor, request};
 
 const DEPTH: u64 = 4;
 
@@ -100,6 +100,14 @@ fn a_steady_state_io_allocates_nothing_in_memory() {
     for disk in [Disk::new("null", NullDisk::new(BLOCK as u32, 64)).unwrap(), ram()] {
         assert_allocates_nothing(&reactor(), &disk);
     }
+}
+
+#[test]
+fn a_timed_io_within_its_limits_allocates_nothing() {
+    let disk = ram();
+    disk.measure_latency(true);
+    limit(&disk, |limits| (limits.ios, limits.write_bytes) = (u64::MAX, u64::MAX));
+    assert_allocates_nothing(&reactor(), &disk);
 }
 
 #[test]

@@ -5,12 +5,15 @@ use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use bdev_core::{Bdev, FileDisk, FileEngine, FileOptions, IoError, Op};
+use bdev_core::internal::backing_identity;
+use bdev_core::{
+    Bdev, Disk, DiskEvent, DiskOptions, FileDisk, FileEngine, FileOptions, IoError, Op,
+};
 use futures_lite::future::block_on;
 use rustix::fs::{CWD, Mode, mkfifoat};
 
 use crate::rig::{
-    BLOCK, Scratch, each_file_setup, epoll_reactor, filled, reactor, read, say_unchecked,
+    BLOCK, Scratch, each_file_setup, epoll_reactor, filled, now, ram, reactor, read, say_unchecked,
 };
 
 const MIB: u64 = 1 << 20;
@@ -199,4 +202,40 @@ fn identity_follows_the_file_and_not_its_name_or_contents() {
     assert_ne!(identity(&path, FileOptions::new()), original);
     fs::remove_file(&other).unwrap();
     assert_ne!(identity(&other, sized(4096)), original);
+}
+
+#[test]
+fn a_rescan_takes_up_growth_and_reports_shrinking_without_following_it() {
+    let scratch = Scratch::new();
+    let disk = scratch.open(&sized(4096));
+    let mut watch = disk.watch();
+    let resize = |len| fs::File::options().write(true).open(scratch.path()).unwrap().set_len(len);
+    block_on(disk.rescan()).unwrap();
+    assert_eq!(now(watch.next()), None);
+
+    resize(8192 + 100).unwrap();
+    block_on(disk.rescan()).unwrap();
+    assert_eq!(now(watch.next()), Some(DiskEvent::Resized(16)));
+    assert_eq!(
+        reactor().block_on(async { read(&disk.channel().unwrap(), 15, 1).await }),
+        [0; BLOCK]
+    );
+
+    resize(8191).unwrap();
+    let error = block_on(disk.rescan()).unwrap_err().to_string();
+    assert!(error.contains("has shrunk from 8192 bytes to 8191"), "{error}");
+    assert_eq!((disk.info().blocks, fs::metadata(scratch.path()).unwrap().len()), (16, 8191));
+}
+
+#[test]
+fn the_backing_identity_is_the_files_whatever_the_options_say() {
+    let scratch = Scratch::new();
+    let file = FileDisk::open(scratch.path(), &sized(4096)).unwrap();
+    let (own, given) = (file.identity(), uuid::Uuid::from_u128(7));
+    if own.is_none() {
+        say_unchecked("the target directory's files have no stable identity");
+    }
+    let disk = Disk::with_options("file", file, &DiskOptions::new().uuid(given)).unwrap();
+    assert_eq!((disk.identity().uuid, backing_identity(&disk)), (given, own));
+    assert_eq!(backing_identity(&ram()), None);
 }

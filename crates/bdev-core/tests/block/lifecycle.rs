@@ -118,3 +118,12 @@ fn a_file_grows_and_goes_under_load_from_two_threads_and_is_then_free() {
     assert_eq!(disk.stats().of(Op::Write).requests, written);
     assert!(std::fs::read(scratch.path()).unwrap().ends_with(&[7; 16 * BLOCK]));
 }
+
+#[test]
+fn a_disk_names_its_owner_for_as_long_as_the_claim_lasts() {
+    let disk = ram();
+    let claim = disk.claim("array0").unwrap();
+    assert_eq!(disk.claimed_by().as_deref(), Some("array0"));
+    drop(claim);
+    assert_eq!(disk.claimed_by(), None);
+}

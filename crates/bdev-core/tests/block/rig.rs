@@ -8,10 +8,11 @@ use std::rc::Rc;
 use bdev_core::internal::Gate;
 use bdev_core::{
     BdevInfo, Disk, DiskChannel, FileDisk, FileEngine, FileOptions, Hook, Io, IoError, MallocDisk,
-    Op,
+    Op, RateLimits,
 };
 use dma_buffer::Buf;
 use futures_lite::future::{block_on, poll_once};
+use reactor_runtime::internal::{VirtualClock, with_virtual_clock};
 use reactor_runtime::{Backend, Options, Reactor, backend, pool};
 use tempfile::TempDir;
 
@@ -33,6 +34,14 @@ pub(crate) fn ram() -> Disk {
 pub(crate) fn gated(lower: Disk, edit: impl FnOnce(&mut BdevInfo)) -> (Gate, Disk) {
     let gate = Gate::new(lower, edit);
     (gate.clone(), Disk::new("gate", gate).unwrap())
+}
+
+/// Gives `disk` the limits that `edit` sets, and no others.
+pub(crate) fn limit(disk: &Disk, edit: impl FnOnce(&mut RateLimits)) {
+    let mut limits = RateLimits::default();
+    edit(&mut limits);
+    disk.set_rate_limits(limits);
+    assert_eq!(disk.rate_limits(), limits);
 }
 
 /// A place for one disk image.
@@ -135,7 +144,14 @@ pub(crate) struct Core {
 
 impl Core {
     pub(crate) fn new(disk: &Disk) -> Self {
-        let reactor = reactor();
+        Self::on(reactor(), disk)
+    }
+
+    pub(crate) fn with_clock(disk: &Disk, clock: &VirtualClock) -> Self {
+        Self::on(with_virtual_clock(&Options::new(), clock).unwrap(), disk)
+    }
+
+    fn on(reactor: Reactor, disk: &Disk) -> Self {
         Self { channel: reactor.enter(|| disk.channel().unwrap()), log: Rc::default(), reactor }
     }
 
