@@ -6,10 +6,12 @@ mod identify;
 mod logs;
 pub(crate) mod properties;
 
+use bdev_core::Disk;
 use nvme_spec::{AdminOpcode, Command, Status};
 
 use crate::connection::Admission;
 use crate::controller::Controller;
+use crate::limits::Limits;
 use crate::subsystem::Subsystem;
 
 /// What an admin command is carried out in.
@@ -38,6 +40,15 @@ impl Reply {
 }
 
 impl Context<'_> {
+    fn limits(&self) -> &Limits {
+        self.connection.listener.limits()
+    }
+
+    /// The disks of the namespaces that the host sees.
+    fn disks(&self) -> Vec<Disk> {
+        self.subsystem.disks_for(&self.controller.host)
+    }
+
     fn is_discovery(&self) -> bool {
         self.subsystem.0.nqn.is_discovery()
     }

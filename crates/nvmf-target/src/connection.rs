@@ -38,7 +38,7 @@ pub enum CloseReason {
     TransportEnded,
 }
 
-/// A way to get a queue's attention from any thread. The queue pays one load a poll for it.
+/// A way to get a queue's attention from any thread. Looking at it costs one load.
 #[derive(Debug)]
 pub(crate) struct Signal {
     raised: AtomicBool,

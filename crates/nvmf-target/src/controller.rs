@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use nvme_spec::event::{AsyncEvent, config};
+use nvme_spec::identify::NamespaceList;
 use nvme_spec::log::ErrorEntry;
 use nvme_spec::register::{Cc, ShutdownStatus};
 use nvme_spec::{Command, Nqn, Status};
 
 use crate::connection::{CloseReason, Signal};
-use crate::limits::{ERROR_LOG_ENTRIES, MAX_IO_QUEUES};
+use crate::limits::ERROR_LOG_ENTRIES;
 use crate::listener::Listener;
+use crate::namespace::Namespace;
 use crate::subsystem::Subsystem;
 use crate::sync::lock;
 
@@ -44,6 +46,7 @@ pub(crate) struct Settings {
     pub(crate) event_config: u32,
     /// Features that are only remembered, by feature id.
     pub(crate) remembered: BTreeMap<u8, u32>,
+    /// It stops growing once it has more than the log can list.
     pub(crate) changed_namespaces: BTreeSet<u32>,
     pub(crate) notice: Notice,
 }
@@ -76,8 +79,8 @@ impl State {
         self.queues.range(1..).map(|(_, signal)| signal)
     }
 
-    pub(crate) fn max_qid(&self) -> u16 {
-        self.settings.granted_queues.unwrap_or(MAX_IO_QUEUES)
+    pub(crate) fn max_qid(&self, listener: &Listener) -> u16 {
+        self.settings.granted_queues.unwrap_or(listener.limits().io_queues)
     }
 
     pub(crate) fn close_io_queues(&self, reason: CloseReason) {
@@ -138,7 +141,9 @@ impl Controller {
 
     pub(crate) fn note_namespace_change(&self, nsid: u32) {
         let mut state = self.state();
-        state.settings.changed_namespaces.insert(nsid);
+        if state.settings.changed_namespaces.len() <= NamespaceList::CAPACITY {
+            state.settings.changed_namespaces.insert(nsid);
+        }
         state.notify(AsyncEvent::NAMESPACE_CHANGED);
     }
 
@@ -171,6 +176,13 @@ pub(crate) struct Membership {
     pub(crate) subsystem: Subsystem,
     pub(crate) controller: Arc<Controller>,
     pub(crate) qid: u16,
+}
+
+impl Membership {
+    /// The namespace, if this host sees it.
+    pub(crate) fn namespace(&self, nsid: u32) -> Option<Arc<Namespace>> {
+        self.subsystem.namespace_for(&self.controller.host, nsid)
+    }
 }
 
 impl Drop for Membership {

@@ -34,6 +34,7 @@ mod target;
 
 pub use error::Error;
 pub use listener::Listener;
+pub use namespace::NamespaceOptions;
 pub use subsystem::{Subsystem, SubsystemOptions};
 pub use target::Target;
 
@@ -41,7 +42,7 @@ pub use target::Target;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::connection::{Admission, CloseReason};
-    pub use crate::limits::{MAX_NSID, MAX_TRANSFER, STALL_TIMEOUT};
+    pub use crate::limits::{Limits, MAX_NSID, MAX_TRANSFER, STALL_TIMEOUT};
     pub use crate::listener::{Acceptor, Port};
     pub use crate::queue::{Data, Overrun, Payload, Queue, Tag, Work};
 }

@@ -5,16 +5,26 @@ use std::time::Duration;
 use dma_buffer::Pool;
 
 pub(crate) const MAX_SUBSYSTEMS: usize = 4096;
-/// The highest NSID, and so the most namespaces in a subsystem.
+/// The highest NSID, and so the most namespaces, in a subsystem that sets no other.
 pub const MAX_NSID: u32 = 1024;
+/// The highest that a subsystem may set. Each queue has a table that is indexed by NSID.
+pub(crate) const NSID_CEILING: u32 = 1 << 16;
 pub(crate) const DEFAULT_MAX_CONNECTIONS: usize = 4096;
-pub(crate) const MAX_IO_QUEUES: u16 = 128;
-pub(crate) const QUEUE_DEPTH: u16 = 1024;
-pub(crate) const ADMIN_QUEUE_DEPTH: u16 = 256;
+const MAX_IO_QUEUES: u16 = 128;
+const QUEUE_DEPTH: u16 = 1024;
+const ADMIN_QUEUE_DEPTH: u16 = 256;
+/// Fabrics promises hosts this many entries, and Linux asks for them without looking.
+const MIN_ADMIN_QUEUE_DEPTH: u16 = 32;
 pub(crate) const MAX_EVENT_REQUESTS: usize = 4;
 pub(crate) const ERROR_LOG_ENTRIES: usize = 64;
 /// No command moves more bytes than this.
 pub const MAX_TRANSFER: usize = 4 << 20;
+/// MDTS cannot say less than two pages.
+const MIN_TRANSFER: usize = 8 << 10;
+/// Data in a capsule cannot be made to wait for the pool, so it may spill onto the heap.
+const MAX_IN_CAPSULE_LEN: usize = 128 << 10;
+/// Capsule sizes are given in units of this many bytes.
+pub(crate) const CAPSULE_UNIT: usize = 16;
 
 /// From accepting a connection to answering its Connect.
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,7 +37,48 @@ pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a host may leave a transfer, or a fused pair, unfinished.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The largest transfer with this pool. MDTS cannot say less than two pages.
-pub(crate) fn max_transfer(pool: &Pool) -> usize {
-    pool.max_len().clamp(8192, MAX_TRANSFER)
+/// What a listener offers the hosts that come through it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The most entries in an I/O queue.
+    pub queue_depth: u16,
+    /// The most entries in an admin queue.
+    pub admin_queue_depth: u16,
+    /// The most I/O queues of a controller.
+    pub io_queues: u16,
+    /// The most bytes that a command moves.
+    pub transfer: usize,
+    /// The most data that an I/O command may carry in its capsule.
+    pub in_capsule_len: usize,
+}
+
+impl Limits {
+    /// All that the target can do.
+    pub const MOST: Self = Self {
+        queue_depth: QUEUE_DEPTH,
+        admin_queue_depth: ADMIN_QUEUE_DEPTH,
+        io_queues: MAX_IO_QUEUES,
+        transfer: MAX_TRANSFER,
+        in_capsule_len: MAX_IN_CAPSULE_LEN,
+    };
+
+    /// The nearest that the target can do and the protocol can express.
+    pub(crate) fn clamped(self) -> Self {
+        let transfer = 1 << self.transfer.clamp(MIN_TRANSFER, MAX_TRANSFER).ilog2();
+        let in_capsule_len = self.in_capsule_len.min(MAX_IN_CAPSULE_LEN).min(transfer);
+        Self {
+            queue_depth: self.queue_depth.clamp(2, QUEUE_DEPTH),
+            admin_queue_depth: self
+                .admin_queue_depth
+                .clamp(MIN_ADMIN_QUEUE_DEPTH, ADMIN_QUEUE_DEPTH),
+            io_queues: self.io_queues.clamp(1, MAX_IO_QUEUES),
+            transfer,
+            in_capsule_len: in_capsule_len - in_capsule_len % CAPSULE_UNIT,
+        }
+    }
+
+    /// The largest transfer with this pool.
+    pub(crate) fn transfer_with(&self, pool: &Pool) -> usize {
+        pool.max_len().clamp(MIN_TRANSFER, self.transfer)
+    }
 }

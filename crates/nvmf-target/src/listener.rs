@@ -9,6 +9,7 @@ use event_listener::Event;
 use nvme_spec::discovery::TransportType;
 
 use crate::connection::{Admission, CloseReason};
+use crate::limits::Limits;
 use crate::sync::{lock, until};
 use crate::target::{self, Target};
 
@@ -21,8 +22,8 @@ pub struct Port {
     pub address: SocketAddr,
     /// What discovery tells hosts in place of that address.
     pub advertised: Option<IpAddr>,
-    /// The most data that an I/O command may carry in its capsule.
-    pub in_capsule_len: usize,
+    /// What it offers hosts. The listener clamps them.
+    pub limits: Limits,
 }
 
 /// An address at which a target listens. Clones refer to the same one, and dropping them does not
@@ -55,6 +56,11 @@ impl Listener {
             !listed && !lock(&target.connections).any_through(self)
         };
         until(&target.departures, gone).await;
+    }
+
+    #[inline]
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.0.port.limits
     }
 
     pub(crate) fn is_closing(&self) -> bool {
@@ -105,7 +111,7 @@ impl Acceptor {
         let (closing, closed) = Default::default();
         let listener = Listener(Arc::new(Shared {
             id,
-            port,
+            port: Port { limits: port.limits.clamped(), ..port },
             target: Arc::downgrade(&target.0),
             closing,
             closed,

@@ -4,6 +4,10 @@
 //! subsystem's reference and tells the queues; the NSID, the identifiers and the disk are free once
 //! the last reference has gone.
 
+mod identity;
+mod visibility;
+
+use std::collections::BTreeSet;
 use std::collections::btree_map::Entry;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -12,24 +16,15 @@ use bdev_core::{Claim, Disk, DiskError, DiskEvent, IoError};
 use futures_channel::oneshot;
 use futures_lite::future::or;
 
+pub use self::identity::NamespaceOptions;
+pub(crate) use self::identity::{Identifier, Identifiers};
+pub(crate) use self::visibility::Audience;
 use crate::error::Error;
-use crate::limits::MAX_NSID;
-use crate::subsystem::{self, Subsystem};
+use crate::subsystem::{self, State, Subsystem};
 use crate::sync::{lock, until};
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Identifier {
-    Uuid([u8; 16]),
-    Nguid([u8; 16]),
-}
-
-fn identifiers(disk: &Disk) -> [Identifier; 2] {
-    let identity = disk.identity();
-    [Identifier::Uuid(identity.uuid.into_bytes()), Identifier::Nguid(identity.nguid)]
-}
-
 pub(crate) enum Slot {
-    Active(Arc<Namespace>),
+    Active(Arc<Namespace>, Audience),
     /// Hosts no longer see it, but a queue still has it.
     Leaving {
         instance: u64,
@@ -39,14 +34,14 @@ pub(crate) enum Slot {
 impl Slot {
     pub(crate) fn active(&self) -> Option<&Arc<Namespace>> {
         match self {
-            Self::Active(namespace) => Some(namespace),
+            Self::Active(namespace, _) => Some(namespace),
             Self::Leaving { .. } => None,
         }
     }
 
     fn instance(&self) -> u64 {
         match self {
-            Self::Active(namespace) => namespace.instance,
+            Self::Active(namespace, _) => namespace.instance,
             Self::Leaving { instance } => *instance,
         }
     }
@@ -58,6 +53,7 @@ pub(crate) struct Namespace {
     /// Tells it from other tenants of the NSID.
     pub(crate) instance: u64,
     pub(crate) disk: Disk,
+    pub(crate) identifiers: Identifiers,
     claim: Option<Claim>,
     subsystem: Weak<subsystem::Shared>,
     /// Ends the task that follows the disk.
@@ -70,10 +66,20 @@ impl Drop for Namespace {
         let Some(subsystem) = self.subsystem.upgrade().map(Subsystem) else { return };
         if let Some(target) = subsystem.0.target.upgrade() {
             let mut taken = lock(&target.identifiers);
-            identifiers(&self.disk).iter().for_each(|identifier| drop(taken.remove(identifier)));
+            self.identifiers.iter().for_each(|identifier| drop(taken.remove(&identifier)));
         }
         subsystem.state().namespaces.remove(&self.nsid);
         subsystem.0.departures.notify(usize::MAX);
+    }
+}
+
+impl State {
+    fn lowest_free_nsid(&self) -> u32 {
+        let count = self.namespaces.len() as u32;
+        // Without a gap there is nothing to search, so adding many takes linear time.
+        let has_gap = self.namespaces.last_key_value().is_some_and(|(&last, _)| last > count);
+        let gap = || (1..).zip(self.namespaces.keys()).find(|(free, used)| free != *used);
+        has_gap.then(gap).flatten().map_or(count + 1, |(free, _)| free)
     }
 }
 
@@ -82,6 +88,17 @@ impl Subsystem {
     ///
     /// It claims the disk. Hosts are told when the disk grows, and the namespace goes if it does.
     pub fn add_namespace(&self, disk: &Disk, nsid: Option<u32>) -> Result<u32, Error> {
+        let mut options = NamespaceOptions::new();
+        options.nsid = nsid;
+        self.add_namespace_with(disk, &options)
+    }
+
+    /// The same, with more to choose. No two namespaces of a target may share an identifier.
+    pub fn add_namespace_with(
+        &self,
+        disk: &Disk,
+        options: &NamespaceOptions,
+    ) -> Result<u32, Error> {
         static INSTANCES: AtomicU64 = AtomicU64::new(0);
         let name = &self.0.nqn;
         let gone = || Error::NotFound { what: format!("subsystem {name}") };
@@ -93,20 +110,21 @@ impl Subsystem {
         if state.retired {
             return Err(gone());
         }
-        for (identifier, what) in identifiers(disk).iter().zip(["UUID", "NGUID"]) {
-            if let Some(other) = taken.get(identifier) {
-                let what = format!(
-                    "a namespace with the {what} of disk {:?}, on disk {other:?},",
-                    disk.name()
-                );
+        let identifiers = options.identifiers(disk);
+        for identifier in identifiers.iter() {
+            if let Some(other) = taken.get(&identifier) {
+                let (kind, disk) = (identifier.kind(), disk.name());
+                let what =
+                    format!("a namespace with the {kind} of disk {disk:?}, on disk {other:?},");
                 return Err(Error::Exists { what });
             }
         }
-        let free = || (1..=MAX_NSID).find(|nsid| !state.namespaces.contains_key(nsid));
-        let full = Error::Limit { what: "namespaces in a subsystem", limit: MAX_NSID as usize };
-        let nsid = nsid.or_else(free).ok_or(full)?;
-        if !(1..=MAX_NSID).contains(&nsid) {
-            return Err(Error::invalid("NSID", nsid, format!("it must be from 1 to {MAX_NSID}")));
+        let max_nsid = self.0.max_nsid;
+        let free = || Some(state.lowest_free_nsid()).filter(|&nsid| nsid <= max_nsid);
+        let full = Error::Limit { what: "namespaces in a subsystem", limit: max_nsid as usize };
+        let nsid = options.nsid.or_else(free).ok_or(full)?;
+        if !(1..=max_nsid).contains(&nsid) {
+            return Err(Error::invalid("NSID", nsid, format!("it must be from 1 to {max_nsid}")));
         }
         let Entry::Vacant(slot) = state.namespaces.entry(nsid) else {
             return Err(Error::Exists { what: format!("namespace {nsid} of subsystem {name}") });
@@ -118,13 +136,16 @@ impl Subsystem {
             nsid,
             instance,
             disk: disk.clone(),
+            identifiers,
             claim: Some(claim),
             subsystem: subsystem.clone(),
             _follower,
         };
-        slot.insert(Slot::Active(Arc::new(namespace)));
-        taken.extend(identifiers(disk).map(|identifier| (identifier, disk.name().into())));
-        state.controllers.values().for_each(|controller| controller.note_namespace_change(nsid));
+        let audience =
+            if options.hidden { Audience::Only(BTreeSet::new()) } else { Audience::Everyone };
+        slot.insert(Slot::Active(Arc::new(namespace), audience));
+        taken.extend(identifiers.iter().map(|identifier| (identifier, disk.name().into())));
+        state.announce(nsid);
         drop((state, taken));
 
         let follow = async move {
@@ -135,7 +156,7 @@ impl Subsystem {
                     subsystem.detach(nsid, Some(instance));
                     return;
                 }
-                subsystem.each_controller(|controller| controller.note_namespace_change(nsid));
+                subsystem.state().announce(nsid);
             }
         };
         target.reactors[0].spawn(|| or(async { dropped.await.unwrap_or(()) }, follow));
@@ -145,24 +166,22 @@ impl Subsystem {
     /// Hides a namespace from hosts, waits for its I/O to end, and releases its disk. Removal goes
     /// on if the future is dropped.
     pub async fn remove_namespace(&self, nsid: u32) -> Result<(), Error> {
-        let missing =
-            || Error::NotFound { what: format!("namespace {nsid} in subsystem {}", self.0.nqn) };
-        let instance = self.detach(nsid, None).ok_or_else(missing)?;
+        let instance = self.detach(nsid, None).ok_or_else(|| self.no_namespace(nsid))?;
         let gone =
             || self.state().namespaces.get(&nsid).is_none_or(|slot| slot.instance() != instance);
         until(&self.0.departures, gone).await;
         Ok(())
     }
 
-    /// Each NSID and its disk, in ascending order.
+    /// Each NSID and its disk, hidden or not, in ascending order.
     pub fn namespaces(&self) -> Vec<(u32, Disk)> {
         let state = self.state();
         let active = state.namespaces.values().filter_map(Slot::active);
         active.map(|namespace| (namespace.nsid, namespace.disk.clone())).collect()
     }
 
-    pub(crate) fn namespace(&self, nsid: u32) -> Option<Arc<Namespace>> {
-        self.state().namespaces.get(&nsid)?.active().cloned()
+    fn no_namespace(&self, nsid: u32) -> Error {
+        Error::NotFound { what: format!("namespace {nsid} in subsystem {}", self.0.nqn) }
     }
 
     /// Starts to remove the tenant of `nsid`, if it is `only` or that is `None`. Returns its instance.
@@ -174,7 +193,7 @@ impl Subsystem {
             return None;
         }
         let old = std::mem::replace(slot, Slot::Leaving { instance });
-        for controller in state.controllers.values().filter(|_| old.active().is_some()) {
+        for controller in state.viewers(&old) {
             controller.note_namespace_change(nsid);
             controller.alert_io_queues();
         }

@@ -92,6 +92,7 @@ pub struct Queue {
     flow_control: bool,
     inbox: Rc<Inbox>,
     memory: Memory,
+    max_transfer: usize,
     namespaces: Namespaces,
     /// The first half of a fused pair, if it was the latest command.
     unpaired: Option<Tag>,
@@ -106,6 +107,7 @@ pub struct Queue {
 impl Queue {
     /// A queue that awaits Connect, on the reactor that `connection` names.
     pub fn new(connection: Admission) -> Self {
+        let memory = Memory::new();
         Self {
             requests: Slab::new(),
             work: VecDeque::new(),
@@ -115,7 +117,8 @@ impl Queue {
             head: 0,
             flow_control: true,
             inbox: Rc::default(),
-            memory: Memory::new(),
+            max_transfer: connection.listener.limits().transfer_with(memory.pool()),
+            memory,
             namespaces: Namespaces::default(),
             unpaired: None,
             event_requests: Vec::new(),
@@ -144,7 +147,7 @@ impl Queue {
     pub fn inline_buffer(&mut self, command: &Command, len: usize) -> Option<Payload> {
         let for_io = matches!(self.role, Role::Io(_)) && !command.is_fabrics();
         let limit = if for_io {
-            self.connection.listener.0.port.in_capsule_len
+            self.connection.listener.limits().in_capsule_len
         } else {
             nvme_spec::tcp::ADMIN_IN_CAPSULE_LEN
         };
@@ -261,7 +264,7 @@ impl Queue {
         let (close, errands) = self.connection.signal.collect(cx.waker());
         match &self.role {
             _ if close.is_some() => {}
-            Role::Io(member) => self.namespaces.forget_removed(&member.subsystem),
+            Role::Io(member) => self.namespaces.recheck_all(member),
             _ => self.report_events(),
         }
         for (errand, receipt) in errands {

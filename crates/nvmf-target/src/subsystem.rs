@@ -2,15 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use event_listener::Event;
+use nvme_spec::fabrics::CNTLID_MAX;
 use nvme_spec::{Nqn, ascii};
 use uuid::Uuid;
 
 use crate::connection::CloseReason;
 use crate::controller::Controller;
 use crate::error::{Error, nqn};
+use crate::limits::{MAX_NSID, NSID_CEILING};
 use crate::listener::Listener;
 use crate::namespace::Slot;
 use crate::sync::{lock, until};
@@ -18,6 +21,7 @@ use crate::target;
 
 const SERIAL_LEN: usize = 20;
 const MODEL_LEN: usize = 40;
+const FIRMWARE_LEN: usize = 8;
 
 /// What hosts see of a subsystem.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +29,9 @@ const MODEL_LEN: usize = 40;
 pub struct SubsystemOptions {
     serial: Option<String>,
     model: Option<String>,
+    firmware: Option<String>,
+    max_nsid: Option<u32>,
+    cntlids: Option<RangeInclusive<u16>>,
 }
 
 impl SubsystemOptions {
@@ -42,6 +49,22 @@ impl SubsystemOptions {
     pub fn model(self, model: impl Into<String>) -> Self {
         Self { model: Some(model.into()), ..self }
     }
+
+    /// Up to 8 printable ASCII characters, in place of this crate's version.
+    pub fn firmware(self, revision: impl Into<String>) -> Self {
+        Self { firmware: Some(revision.into()), ..self }
+    }
+
+    /// The highest NSID, from 1 to 65,536, in place of 1,024.
+    pub fn max_nsid(self, nsid: u32) -> Self {
+        Self { max_nsid: Some(nsid), ..self }
+    }
+
+    /// The controller ids to give out, within 1 to 65,519. Targets that serve one subsystem
+    /// together need ranges that do not overlap.
+    pub fn cntlid_range(self, ids: RangeInclusive<u16>) -> Self {
+        Self { cntlids: Some(ids), ..self }
+    }
 }
 
 /// A set of namespaces under one name. Clones refer to the same one.
@@ -53,6 +76,9 @@ pub(crate) struct Shared {
     pub(crate) nqn: Nqn,
     pub(crate) serial: String,
     pub(crate) model: String,
+    pub(crate) firmware: String,
+    pub(crate) max_nsid: u32,
+    pub(crate) cntlids: RangeInclusive<u16>,
     state: Mutex<State>,
     /// Raised when a queue or a namespace has gone.
     pub(crate) departures: Event,
@@ -65,8 +91,9 @@ pub(crate) struct State {
     pub(crate) controllers: BTreeMap<u16, Arc<Controller>>,
     pub(crate) last_cntlid: u16,
     pub(crate) listeners: Vec<Listener>,
-    hosts: BTreeSet<Nqn>,
-    any_host: bool,
+    pub(crate) hosts: BTreeSet<Nqn>,
+    pub(crate) any_host: bool,
+    pub(crate) unavailable: bool,
     pub(crate) retired: bool,
 }
 
@@ -84,9 +111,12 @@ impl Subsystem {
     ) -> Result<Self, Error> {
         let serial = options.serial.clone().unwrap_or_else(|| default_serial(&nqn));
         let model = options.model.clone().unwrap_or_else(|| "Millrace".into());
-        for (what, text, len) in
-            [("serial number", &serial, SERIAL_LEN), ("model", &model, MODEL_LEN)]
-        {
+        let firmware = options.firmware.clone().unwrap_or_else(|| env!("CARGO_PKG_VERSION").into());
+        for (what, text, len) in [
+            ("serial number", &serial, SERIAL_LEN),
+            ("model", &model, MODEL_LEN),
+            ("firmware revision", &firmware, FIRMWARE_LEN),
+        ] {
             if !ascii::fits(text, len) {
                 return Err(Error::invalid(
                     what,
@@ -95,11 +125,29 @@ impl Subsystem {
                 ));
             }
         }
+        let max_nsid = options.max_nsid.unwrap_or(MAX_NSID);
+        if !(1..=NSID_CEILING).contains(&max_nsid) {
+            let reason = format!("it must be from 1 to {NSID_CEILING}");
+            return Err(Error::invalid("highest NSID", max_nsid, reason));
+        }
+        let cntlids = options.cntlids.clone().unwrap_or(1..=CNTLID_MAX);
+        let (first, last) = (*cntlids.start(), *cntlids.end());
+        if first == 0 || first > last || last > CNTLID_MAX {
+            let reason = format!("it must ascend, within 1 to {CNTLID_MAX}");
+            return Err(Error::invalid(
+                "range of controller ids",
+                format!("{first} to {last}"),
+                reason,
+            ));
+        }
         Ok(Self(Arc::new(Shared {
             target,
             nqn,
             serial,
             model,
+            firmware,
+            max_nsid,
+            cntlids,
             state: Mutex::default(),
             departures: Event::new(),
         })))
@@ -115,6 +163,22 @@ impl Subsystem {
     /// Its name.
     pub fn nqn(&self) -> &str {
         self.0.nqn.as_str()
+    }
+
+    /// The serial number that hosts see.
+    pub fn serial(&self) -> &str {
+        &self.0.serial
+    }
+
+    /// The model that hosts see.
+    pub fn model(&self) -> &str {
+        &self.0.model
+    }
+
+    /// While this is off, Connect is refused in a way that has hosts try again, so they keep their
+    /// disks and hold their I/O. Discovery still lists the subsystem, and connected queues carry on.
+    pub fn set_available(&self, available: bool) {
+        self.state().unavailable = !available;
     }
 
     /// Lets the host called `name` connect.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use nvme_spec::discovery::TransportType;
-use nvmf_target::internal::{Acceptor, Admission, Port};
+use nvmf_target::internal::{Acceptor, Admission, Limits, Port};
 use nvmf_target::{Listener, Target};
 use reactor_runtime::net::{TcpListener, TcpStream};
 use reactor_runtime::time;
@@ -23,11 +23,18 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 const PROBES: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 
-/// Settings for [`listen`].
-#[derive(Clone, Debug, Default)]
+/// Settings for [`listen`]. A limit that the target cannot offer becomes the nearest that it can.
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct ListenOptions {
     advertised: Option<IpAddr>,
+    limits: Limits,
+}
+
+impl Default for ListenOptions {
+    fn default() -> Self {
+        Self { advertised: None, limits: Limits { in_capsule_len: IN_CAPSULE_LEN, ..Limits::MOST } }
+    }
 }
 
 impl ListenOptions {
@@ -39,6 +46,38 @@ impl ListenOptions {
     /// Has discovery give `address` instead, as a target behind address translation needs.
     pub fn advertise(mut self, address: IpAddr) -> Self {
         self.advertised = Some(address);
+        self
+    }
+
+    /// The most entries in an I/O queue, from 2 to the default of 1,024.
+    pub fn max_queue_depth(mut self, entries: u16) -> Self {
+        self.limits.queue_depth = entries;
+        self
+    }
+
+    /// The most entries in an admin queue, from 32 to the default of 256.
+    pub fn max_admin_queue_depth(mut self, entries: u16) -> Self {
+        self.limits.admin_queue_depth = entries;
+        self
+    }
+
+    /// The most I/O queues of a controller, from 1 to the default of 128.
+    pub fn max_io_queues(mut self, queues: u16) -> Self {
+        self.limits.io_queues = queues;
+        self
+    }
+
+    /// The most bytes that a command moves: a power of two, from 8 KiB to the default of 4 MiB. A
+    /// small pool lowers it further.
+    pub fn max_transfer(mut self, bytes: usize) -> Self {
+        self.limits.transfer = bytes;
+        self
+    }
+
+    /// The largest write that comes with its command: a multiple of 16 bytes, up to 128 KiB and the
+    /// largest transfer. The default is 16 KiB.
+    pub fn in_capsule_len(mut self, bytes: usize) -> Self {
+        self.limits.in_capsule_len = bytes;
         self
     }
 }
@@ -61,7 +100,7 @@ pub fn listen(
         transport: TransportType::TCP,
         address: socket.local_addr()?,
         advertised: options.advertised,
-        in_capsule_len: IN_CAPSULE_LEN,
+        limits: options.limits,
     };
     let acceptor = Acceptor::new(target, port)?;
     let listener = acceptor.listener().clone();

@@ -10,7 +10,6 @@ use zerocopy::IntoBytes;
 
 use super::Context;
 use super::logs::window;
-use crate::limits::ADMIN_QUEUE_DEPTH;
 use crate::listener::Listener;
 use crate::subsystem::Subsystem;
 
@@ -78,7 +77,7 @@ fn entry(subsystem: &Subsystem, listener: &Listener, address: IpAddr) -> Discove
         treq: treq::DISABLE_SQ_FLOW_CONTROL,
         portid: listener.0.id.into(),
         cntlid: CNTLID_DYNAMIC.into(),
-        asqsz: ADMIN_QUEUE_DEPTH.into(),
+        asqsz: port.limits.admin_queue_depth.into(),
         trsvcid: ascii::pad(&port.address.port().to_string()),
         subnqn: subsystem.0.nqn.to_wire(),
         traddr: ascii::pad(&address.to_string()),

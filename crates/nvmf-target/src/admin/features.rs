@@ -5,7 +5,6 @@ use nvme_spec::feature::{FeatureId, NumberOfQueues, Select, capabilities};
 use nvme_spec::{Command, Status};
 
 use super::{Context, Reply};
-use crate::limits::MAX_IO_QUEUES;
 use crate::sync::lock;
 
 const DISCOVERY_FEATURES: [FeatureId; 2] =
@@ -60,7 +59,8 @@ impl Context<'_> {
             FeatureId::HOST_IDENTIFIER => return Ok(Reply::data(self.controller.host_id.to_vec())),
             FeatureId::VOLATILE_WRITE_CACHE => CACHE_ENABLED,
             FeatureId::NUMBER_OF_QUEUES => {
-                queue_count(if current { state.max_qid() } else { MAX_IO_QUEUES })
+                let listener = &self.connection.listener;
+                queue_count(if current { state.max_qid(listener) } else { self.limits().io_queues })
             }
             FeatureId::ASYNC_EVENT_CONFIG if current => state.settings.event_config,
             FeatureId::KEEP_ALIVE_TIMER if current => state.keep_alive_ms,
@@ -106,7 +106,7 @@ impl Context<'_> {
             return Err(Status::INVALID_FIELD);
         }
         let room = lock(&self.connection.target.0.connections).room();
-        let most = (room / 2).clamp(1, MAX_IO_QUEUES.into()) as u16;
+        let most = (room / 2).clamp(1, self.limits().io_queues.into()) as u16;
         let mut state = self.controller.state();
         if state.io_queues().any(|queue| !queue.is_closing()) {
             return Err(Status::COMMAND_SEQUENCE_ERROR);

@@ -1,6 +1,8 @@
 //! Identify.
 
-use bdev_core::{BdevInfo, Disk};
+use std::sync::Arc;
+
+use bdev_core::BdevInfo;
 use nvme_spec::identify::{
     Cns, ControllerType, Csi, DATA_LEN, DescriptorHeader, DescriptorType, IdentifyController,
     IdentifyNamespace, IndependentNamespace, LbaFormat, NamespaceList, cmic, ctratt, dlfeat, fuses,
@@ -12,13 +14,11 @@ use zerocopy::IntoBytes;
 
 use super::Context;
 use super::properties::VERSION;
-use crate::limits::{ERROR_LOG_ENTRIES, MAX_EVENT_REQUESTS, MAX_NSID, QUEUE_DEPTH, STALL_TIMEOUT};
+use crate::limits::{CAPSULE_UNIT, ERROR_LOG_ENTRIES, MAX_EVENT_REQUESTS, STALL_TIMEOUT};
+use crate::namespace::{Identifier, Identifiers, Namespace};
 
-pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 /// FRMW: one firmware slot, which is read-only.
 const ONE_READ_ONLY_SLOT: u8 = 0b11;
-/// Capsule sizes are given in units of this many bytes.
-const CAPSULE_UNIT: usize = 16;
 
 impl Context<'_> {
     pub(super) fn identify(&self, command: &Command) -> Result<Vec<u8>, Status> {
@@ -36,23 +36,24 @@ impl Context<'_> {
             }
             // An NSID that is valid but inactive is described by zeroes.
             Cns::NAMESPACE => self
-                .disk(nsid)?
-                .map_or(Vec::new(), |disk| describe_namespace(&disk).as_bytes().to_vec()),
-            Cns::INDEPENDENT_NAMESPACE => self
-                .disk(nsid)?
-                .map_or(Vec::new(), |disk| describe_independent(&disk.info()).as_bytes().to_vec()),
+                .namespace(nsid)?
+                .map_or(Vec::new(), |found| describe_namespace(&found).as_bytes().to_vec()),
+            Cns::INDEPENDENT_NAMESPACE => self.namespace(nsid)?.map_or(Vec::new(), |found| {
+                describe_independent(&found.disk.info()).as_bytes().to_vec()
+            }),
             Cns::NAMESPACE_DESCRIPTORS => {
-                descriptors(&self.disk(nsid)?.ok_or(Status::INVALID_NAMESPACE)?)
+                descriptors(&self.namespace(nsid)?.ok_or(Status::INVALID_NAMESPACE)?.identifiers)
             }
             Cns::ACTIVE_NAMESPACES | Cns::COMMAND_SET_ACTIVE_NAMESPACES => {
                 if nsid.0 >= Nsid::BROADCAST.0 - 1 {
                     return Err(Status::INVALID_NAMESPACE);
                 }
-                let active = self.subsystem.namespaces().into_iter().map(|(nsid, _)| Nsid(nsid));
-                NamespaceList::new(active.filter(|&active| active > nsid)).as_bytes().to_vec()
+                let state = self.subsystem.state();
+                let active = state.view(&self.controller.host, nsid.0);
+                NamespaceList::new(active.map(|found| Nsid(found.nsid))).as_bytes().to_vec()
             }
             // Zeroes here mean no extended formats, and no limits on erasing.
-            Cns::COMMAND_SET_NAMESPACE => self.disk(nsid).map(|_| Vec::new())?,
+            Cns::COMMAND_SET_NAMESPACE => self.namespace(nsid).map(|_| Vec::new())?,
             Cns::COMMAND_SET_CONTROLLER => Vec::new(),
             _ => return Err(Status::INVALID_FIELD),
         };
@@ -60,13 +61,12 @@ impl Context<'_> {
         Ok(data)
     }
 
-    pub(super) fn disk(&self, nsid: Nsid) -> Result<Option<Disk>, Status> {
-        match nsid.0 {
-            1..=MAX_NSID => {
-                Ok(self.subsystem.namespace(nsid.0).map(|namespace| namespace.disk.clone()))
-            }
-            _ => Err(Status::INVALID_NAMESPACE),
+    /// `None` if the NSID is inactive for this host.
+    pub(super) fn namespace(&self, nsid: Nsid) -> Result<Option<Arc<Namespace>>, Status> {
+        if !(1..=self.subsystem.0.max_nsid).contains(&nsid.0) {
+            return Err(Status::INVALID_NAMESPACE);
         }
+        Ok(self.subsystem.namespace_for(&self.controller.host, nsid.0))
     }
 
     fn describe_controller(&self) -> IdentifyController {
@@ -74,7 +74,7 @@ impl Context<'_> {
         let common = IdentifyController {
             sn: ascii::pad(&subsystem.serial),
             mn: ascii::pad(&subsystem.model),
-            fr: ascii::pad(FIRMWARE),
+            fr: ascii::pad(&subsystem.firmware),
             mdts: (self.max_transfer / 4096).ilog2() as u8,
             cntlid: self.controller.id.into(),
             ver: VERSION.into_bits().into(),
@@ -83,7 +83,7 @@ impl Context<'_> {
             lpa: lpa::EXTENDED_DATA,
             // In units of 100 ms.
             kas: 1.into(),
-            maxcmd: QUEUE_DEPTH.into(),
+            maxcmd: self.limits().queue_depth.into(),
             sgls: (sgls::SUPPORTED | sgls::OFFSET | sgls::TRANSPORT).into(),
             subnqn: subsystem.nqn.to_wire(),
             msdbd: 1,
@@ -94,8 +94,8 @@ impl Context<'_> {
             return IdentifyController { cntrltype: ControllerType::DISCOVERY, oaes, ..common };
         }
         // A lock here cannot stop another target's write.
-        let shared = self.subsystem.namespaces().iter().any(|(_, disk)| disk.info().shared);
-        let capsule = Command::SIZE + self.connection.listener.0.port.in_capsule_len;
+        let shared = self.disks().iter().any(|disk| disk.info().shared);
+        let capsule = Command::SIZE + self.limits().in_capsule_len;
         IdentifyController {
             cntrltype: ControllerType::IO,
             cmic: cmic::MULTI_PORT | cmic::MULTI_CONTROLLER,
@@ -111,7 +111,7 @@ impl Context<'_> {
             elpe_z: ERROR_LOG_ENTRIES as u8 - 1,
             sqes: IOSQES << 4 | IOSQES,
             cqes: IOCQES << 4 | IOCQES,
-            nn: MAX_NSID.into(),
+            nn: subsystem.max_nsid.into(),
             oncs: (oncs::COMPARE
                 | oncs::DATASET_MANAGEMENT
                 | oncs::WRITE_ZEROES
@@ -127,7 +127,7 @@ impl Context<'_> {
     }
 }
 
-fn describe_namespace(disk: &Disk) -> IdentifyNamespace {
+fn describe_namespace(Namespace { disk, identifiers, .. }: &Namespace) -> IdentifyNamespace {
     let info = disk.info();
     let blocks_z = |bytes: u32| U16::new(((bytes / info.block_size).clamp(1, 1 << 16) - 1) as u16);
     let (atomic_z, write_z) =
@@ -148,7 +148,8 @@ fn describe_namespace(disk: &Disk) -> IdentifyNamespace {
         npwa_z: write_z,
         npdg_z: blocks_z(info.discard_size),
         npda_z: blocks_z(info.discard_size),
-        nguid: disk.identity().nguid,
+        nguid: identifiers.nguid,
+        eui64: identifiers.eui64,
         ..IdentifyNamespace::default()
     };
     if info.unmap && info.unmap_zeroes {
@@ -171,15 +172,18 @@ fn attributes(info: &BdevInfo) -> u8 {
     if info.read_only { nsattr::WRITE_PROTECTED } else { 0 }
 }
 
-fn descriptors(disk: &Disk) -> Vec<u8> {
-    let identity = disk.identity();
-    let all: [(_, &[u8]); 3] = [
-        (DescriptorType::NGUID, &identity.nguid),
-        (DescriptorType::UUID, identity.uuid.as_bytes()),
-        (DescriptorType::CSI, &[Csi::NVM.0]),
-    ];
-    all.map(|(kind, value)| {
+fn descriptors(identifiers: &Identifiers) -> Vec<u8> {
+    let descriptor = |kind, value: &[u8]| {
         [DescriptorHeader::new(kind, value.len() as u8).as_bytes(), value].concat()
-    })
-    .concat()
+    };
+    let of_identifier = |identifier: Identifier| {
+        let kind = match identifier {
+            Identifier::Eui64(_) => DescriptorType::EUI64,
+            Identifier::Nguid(_) => DescriptorType::NGUID,
+            Identifier::Uuid(_) => DescriptorType::UUID,
+        };
+        descriptor(kind, identifier.bytes())
+    };
+    let csi = descriptor(DescriptorType::CSI, &[Csi::NVM.0]);
+    identifiers.iter().rev().flat_map(of_identifier).chain(csi).collect()
 }

@@ -10,7 +10,6 @@ use nvme_spec::{AdminOpcode, Command, Nsid, NvmOpcode, Status, ascii};
 use zerocopy::IntoBytes;
 
 use super::Context;
-use super::identify::FIRMWARE;
 use crate::controller::Notice;
 use crate::limits::ERROR_LOG_ENTRIES;
 
@@ -53,14 +52,17 @@ impl Context<'_> {
             LogId::HEALTH => cut(self.health(command.nsid())?.as_bytes()),
             LogId::FIRMWARE_SLOT => {
                 let mut log = FirmwareSlots { afi: 1, ..FirmwareSlots::default() };
-                log.frs[0] = ascii::pad(FIRMWARE);
+                log.frs[0] = ascii::pad(&self.subsystem.0.firmware);
                 cut(log.as_bytes())
             }
             LogId::CHANGED_NAMESPACES => {
                 let settings = &mut self.controller.state().settings;
-                let data =
-                    cut(NamespaceList::new(settings.changed_namespaces.iter().copied().map(Nsid))
-                        .as_bytes())?;
+                let changed = &settings.changed_namespaces;
+                let list = match changed.len() > NamespaceList::CAPACITY {
+                    true => NamespaceList::new([Nsid::BROADCAST]),
+                    false => NamespaceList::new(changed.iter().copied().map(Nsid)),
+                };
+                let data = cut(list.as_bytes())?;
                 if !command.rae() {
                     settings.changed_namespaces.clear();
                     settings.notice = Notice::None;
@@ -87,10 +89,8 @@ impl Context<'_> {
 
     fn health(&self, nsid: Nsid) -> Result<Health, Status> {
         let disks = match nsid {
-            Nsid::NONE | Nsid::BROADCAST => {
-                self.subsystem.namespaces().into_iter().map(|(_, disk)| disk).collect()
-            }
-            _ => vec![self.disk(nsid)?.ok_or(Status::INVALID_NAMESPACE)?],
+            Nsid::NONE | Nsid::BROADCAST => self.disks(),
+            _ => vec![self.namespace(nsid)?.ok_or(Status::INVALID_NAMESPACE)?.disk.clone()],
         };
         let counts: Vec<_> =
             disks.iter().map(|disk| (disk.stats(), disk.info().block_size)).collect();

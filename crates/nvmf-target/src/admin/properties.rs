@@ -11,7 +11,7 @@ use nvme_spec::{Command, Status};
 use super::Context;
 use crate::connection::CloseReason;
 use crate::controller::{Controller, Settings, State};
-use crate::limits::{QUEUE_DEPTH, STALL_TIMEOUT};
+use crate::limits::STALL_TIMEOUT;
 use crate::namespace;
 use crate::subsystem::Subsystem;
 use crate::sync::until;
@@ -25,7 +25,7 @@ impl Context<'_> {
         let state = self.controller.state();
         Ok(match addressed(command)? {
             Register::CAP => Cap::new()
-                .with_mqes_z(QUEUE_DEPTH - 1)
+                .with_mqes_z(self.limits().queue_depth - 1)
                 .with_cqr(true)
                 .with_to(READY_TIMEOUT)
                 .with_css_nvm(true)
@@ -96,8 +96,7 @@ async fn finish_shutdown(subsystem: Subsystem, controller: Arc<Controller>, rese
         overtaken(&state) || state.io_queues().next().is_none()
     };
     until(&subsystem.0.departures, drained).await;
-    let flushed =
-        namespace::flush(subsystem.namespaces().into_iter().map(|(_, disk)| disk).collect()).await;
+    let flushed = namespace::flush(subsystem.disks_for(&controller.host)).await;
     let mut state = controller.state();
     match flushed {
         _ if overtaken(&state) => {}

@@ -12,7 +12,7 @@ use super::{Data, Queue, Role, Tag};
 use crate::admin::{Context, Reply};
 use crate::connection::Errand;
 use crate::controller::Membership;
-use crate::limits::{IDLE_TIMEOUT, KEEP_ALIVE_GRACE, MAX_EVENT_REQUESTS, max_transfer};
+use crate::limits::{IDLE_TIMEOUT, KEEP_ALIVE_GRACE, MAX_EVENT_REQUESTS};
 
 /// Abort's result when the command goes on.
 const NOT_ABORTED: u64 = 1;
@@ -64,7 +64,7 @@ impl Queue {
         data: Data,
     ) -> Result<Option<Reply>, Status> {
         let Membership { subsystem, controller, .. } = self.admin_member();
-        let max_transfer = max_transfer(self.memory.pool());
+        let max_transfer = self.max_transfer;
         let context = Context { connection: &self.connection, subsystem, controller, max_transfer };
         let ready = controller.state().is_ready();
         let reply = match command.admin_opcode() {

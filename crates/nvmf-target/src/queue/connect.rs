@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use nvme_spec::fabrics::{
-    CNTLID_DYNAMIC, CNTLID_MAX, Connect, ConnectData, FabricsType, InvalidParameter, cattr,
+    CNTLID_DYNAMIC, Connect, ConnectData, FabricsType, InvalidParameter, cattr,
 };
 use nvme_spec::{Nqn, NqnError, Status};
 use reactor_runtime::time;
@@ -18,7 +18,7 @@ use super::memory::Payload;
 use super::{Data, Queue, Role, Tag};
 use crate::connection::{Errand, Signal};
 use crate::controller::{Controller, Membership};
-use crate::limits::{ADMIN_QUEUE_DEPTH, FENCE_TIMEOUT, QUEUE_DEPTH};
+use crate::limits::FENCE_TIMEOUT;
 use crate::listener::Listener;
 use crate::subsystem::{self, Subsystem};
 use crate::sync::{lock, until};
@@ -190,7 +190,8 @@ impl Applicant {
                 .map_err(|error| invalid(InvalidParameter::SUBNQN, "subsystem", error))?,
             host.map_err(|error| invalid(InvalidParameter::HOSTNQN, "host", error))?,
         );
-        let most = if connect.qid == 0 { ADMIN_QUEUE_DEPTH } else { QUEUE_DEPTH };
+        let limits = self.listener.limits();
+        let most = if connect.qid == 0 { limits.admin_queue_depth } else { limits.queue_depth };
         if !(1..most).contains(&connect.sqsize_z.get()) {
             Err(Refusal::parameter(
                 InvalidParameter::SQSIZE,
@@ -226,6 +227,8 @@ impl Applicant {
                 format!("{name} does not allow host {host}"),
             )
             .for_good())
+        } else if state.unavailable {
+            Err(Refusal::new(Status::CONNECT_CONTROLLER_BUSY, format!("{name} is not available")))
         } else {
             Ok(())
         }
@@ -267,7 +270,9 @@ impl Applicant {
         let mut state = subsystem.state();
         self.check_access(subsystem, &state, &host)?;
         // Going round keeps a late I/O Connect for a dead controller from joining a new one.
-        let mut ids = (state.last_cntlid + 1..=CNTLID_MAX).chain(1..=state.last_cntlid);
+        let (first, last) = subsystem.0.cntlids.clone().into_inner();
+        let next = first.max(state.last_cntlid + 1);
+        let mut ids = (next..=last).chain(first..next);
         let id = ids.find(|id| !state.controllers.contains_key(id));
         let id = id.ok_or_else(|| {
             Refusal::new(Status::CONNECT_CONTROLLER_BUSY, "every controller id is in use")
@@ -324,9 +329,9 @@ impl Applicant {
             )
             .into());
         }
-        if qid > registers.max_qid() {
-            let reason =
-                format!("queue {qid} is past the {} that were granted", registers.max_qid());
+        let granted = registers.max_qid(&self.listener);
+        if qid > granted {
+            let reason = format!("queue {qid} is past the {granted} that were granted");
             return Err(Refusal::parameter(InvalidParameter::QID, reason).into());
         }
         // The host may have closed it, on a reactor that has yet to notice.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use bdev_core::{DiskChannel, DiskError};
 use nvme_spec::{Nsid, Status};
 
+use crate::controller::Membership;
 use crate::namespace::Namespace;
-use crate::subsystem::Subsystem;
 
 pub(super) struct Attached {
     pub(super) channel: DiskChannel,
@@ -17,27 +17,30 @@ pub(super) struct Attached {
     namespace: Arc<Namespace>,
 }
 
+impl Attached {
+    fn is_lost_to(&self, member: &Membership) -> bool {
+        let current = member.namespace(self.namespace.nsid);
+        current.is_none_or(|current| current.instance != self.instance)
+    }
+}
+
 /// By NSID.
 #[derive(Default)]
 pub(super) struct Namespaces(Vec<Option<Rc<Attached>>>);
 
 impl Namespaces {
     #[inline]
-    pub(super) fn get(
-        &mut self,
-        subsystem: &Subsystem,
-        nsid: Nsid,
-    ) -> Result<Rc<Attached>, Status> {
+    pub(super) fn get(&mut self, member: &Membership, nsid: Nsid) -> Result<Rc<Attached>, Status> {
         match self.0.get(nsid.0 as usize) {
             Some(Some(attached)) => Ok(attached.clone()),
-            _ => self.attach(subsystem, nsid),
+            _ => self.attach(member, nsid),
         }
     }
 
     #[cold]
-    fn attach(&mut self, subsystem: &Subsystem, nsid: Nsid) -> Result<Rc<Attached>, Status> {
+    fn attach(&mut self, member: &Membership, nsid: Nsid) -> Result<Rc<Attached>, Status> {
         // For an inactive NSID too: that is what hosts get from Linux's and SPDK's targets.
-        let namespace = subsystem.namespace(nsid.0).ok_or(Status::INVALID_NAMESPACE)?;
+        let namespace = member.namespace(nsid.0).ok_or(Status::INVALID_NAMESPACE)?;
         let channel = namespace.disk.channel().map_err(|error| match error {
             DiskError::Removed { .. } => Status::INVALID_NAMESPACE,
             error => {
@@ -53,12 +56,17 @@ impl Namespaces {
             .clone())
     }
 
-    pub(super) fn forget_removed(&mut self, subsystem: &Subsystem) {
+    /// Forgets the namespace if the host no longer sees it.
+    #[cold]
+    pub(super) fn recheck(&mut self, member: &Membership, nsid: Nsid) {
+        if let Some(slot) = self.0.get_mut(nsid.0 as usize) {
+            slot.take_if(|attached| attached.is_lost_to(member));
+        }
+    }
+
+    pub(super) fn recheck_all(&mut self, member: &Membership) {
         for slot in &mut self.0 {
-            slot.take_if(|attached| {
-                let current = subsystem.namespace(attached.namespace.nsid);
-                current.is_none_or(|current| current.instance != attached.instance)
-            });
+            slot.take_if(|attached| attached.is_lost_to(member));
         }
     }
 }

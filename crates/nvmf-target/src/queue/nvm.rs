@@ -13,7 +13,6 @@ use super::namespaces::Attached;
 use super::{Data, Queue, Role, Tag};
 use crate::controller::Membership;
 use crate::error::Error;
-use crate::limits::max_transfer;
 use crate::namespace;
 
 /// Whether `command`'s data goes to a disk as it is, and so belongs in the pool.
@@ -62,13 +61,17 @@ impl Queue {
     #[inline]
     fn bind(&mut self, tag: Tag) -> Result<Rc<Attached>, Status> {
         let request = &mut self.requests[tag.into()];
-        let attached =
-            self.namespaces.get(&self.role.io_member().subsystem, request.command.nsid())?;
+        let (member, nsid) = (self.role.io_member(), request.command.nsid());
+        // The namespace may have been taken away between the last poll and this command's sending.
+        if self.connection.signal.is_raised() {
+            self.namespaces.recheck(member, nsid);
+        }
+        let attached = self.namespaces.get(member, nsid)?;
         request.instance = attached.instance;
         Ok(attached)
     }
 
-    /// Finds it again after a wait, during which it may have been removed or replaced.
+    /// Finds it again after a wait, during which it may have been hidden, removed or replaced.
     pub(super) fn rebind(&mut self, tag: Tag) -> Result<Rc<Attached>, Status> {
         let bound = self.requests[tag.into()].instance;
         Some(self.bind(tag)?)
@@ -86,7 +89,7 @@ impl Queue {
         let attached = self.bind(tag)?;
         let command = self.command(tag);
         let len = (command.blocks() as usize) << attached.block_shift;
-        if len > max_transfer(self.memory.pool()) || command.psdt() == Psdt::PRP {
+        if len > self.max_transfer || command.psdt() == Psdt::PRP {
             return Err(Status::INVALID_FIELD);
         }
         match data {
@@ -191,14 +194,8 @@ impl Queue {
     }
 
     fn flush_all(&mut self, tag: Tag) {
-        let disks = self
-            .role
-            .io_member()
-            .subsystem
-            .namespaces()
-            .into_iter()
-            .map(|(_, disk)| disk)
-            .collect();
+        let Membership { subsystem, controller, .. } = self.role.io_member();
+        let disks = subsystem.disks_for(&controller.host);
         self.run_task(tag, async {
             Done::Disk(namespace::flush(disks).await.map_err(|error| match error {
                 Error::Flush { cause, .. } => cause,
