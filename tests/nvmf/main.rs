@@ -13,6 +13,7 @@ mod logs;
 mod malformed;
 mod memory;
 mod nvm;
+mod observe;
 mod options;
 mod races;
 mod removal;

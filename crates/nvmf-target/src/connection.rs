@@ -11,32 +11,9 @@ use slab::Slab;
 
 use crate::limits::DEFAULT_MAX_CONNECTIONS;
 use crate::listener::Listener;
+use crate::observe::{CloseReason, InFlight, Incident, IncidentKind, RefusalCause};
 use crate::sync::lock;
 use crate::target::Target;
-
-/// Why the target ends a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages say it")]
-pub enum CloseReason {
-    #[error("it did not finish Connect in time")]
-    ConnectTimeout,
-    #[error("its keep-alive timer expired")]
-    KeepAliveExpired,
-    #[error("its controller was reset or shut down")]
-    ControllerStopped,
-    #[error("its admin queue has gone")]
-    AdminQueueLost,
-    #[error("its host is no longer allowed")]
-    HostRemoved,
-    #[error("its listener was removed")]
-    ListenerRemoved,
-    #[error("its subsystem was removed")]
-    SubsystemRemoved,
-    #[error("the target is stopping")]
-    TargetStopping,
-    #[error("the host has closed the connection")]
-    TransportEnded,
-}
 
 /// A way to get a queue's attention from any thread. Looking at it costs one load.
 #[derive(Debug)]
@@ -46,11 +23,18 @@ pub(crate) struct Signal {
 }
 
 #[derive(Debug, Default)]
-struct Mail {
+pub(crate) struct Mail {
     waker: Option<Waker>,
-    close: Option<CloseReason>,
-    errands: Vec<(Errand, Receipt)>,
+    gone: bool,
+    pub(crate) close: Option<CloseReason>,
+    /// See [`Signal::raise`].
+    pub(crate) changed: bool,
+    pub(crate) errands: Vec<(Errand, Receipt)>,
+    pub(crate) inquiries: Vec<Inquiry>,
 }
+
+/// Asks for up to so many of a queue's oldest commands.
+pub(crate) type Inquiry = (usize, oneshot::Sender<Vec<InFlight>>);
 
 /// Something that only a queue's own reactor can do.
 #[derive(Clone, Copy, Debug)]
@@ -72,7 +56,7 @@ impl Signal {
 
     /// Has the queue look again at its subsystem's namespaces and its controller's events.
     pub(crate) fn raise(&self) {
-        self.post(|_| ());
+        self.post(|mail| mail.changed = true);
     }
 
     pub(crate) fn close(&self, reason: CloseReason) {
@@ -84,6 +68,23 @@ impl Signal {
         let (receipt, done) = oneshot::channel();
         self.post(|mail| mail.errands.extend(mail.close.is_none().then_some((errand, receipt))));
         async { done.await.is_ok() }
+    }
+
+    /// Asks for the oldest commands in flight. A queue that is closing still answers.
+    pub(crate) fn inquire(&self, limit: usize) -> oneshot::Receiver<Vec<InFlight>> {
+        let (reply, answer) = oneshot::channel();
+        self.post(|mail| {
+            // They would pile up for a reactor that has stalled.
+            mail.inquiries.retain(|(_, reply)| !reply.is_canceled());
+            mail.inquiries.extend((!mail.gone).then_some((limit, reply)));
+        });
+        answer
+    }
+
+    /// The queue has gone, so whoever still waits for it must stop.
+    fn hang_up(&self) {
+        let mut mail = lock(&self.mail);
+        *mail = Mail { close: mail.close, gone: true, ..Mail::default() };
     }
 
     pub(crate) fn is_closing(&self) -> bool {
@@ -104,11 +105,11 @@ impl Signal {
         self.raised.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn collect(&self, waker: &Waker) -> (Option<CloseReason>, Vec<(Errand, Receipt)>) {
+    pub(crate) fn collect(&self, waker: &Waker) -> Mail {
         let mut mail = lock(&self.mail);
         self.raised.store(false, Ordering::Relaxed);
-        mail.waker = Some(waker.clone());
-        (mail.close, std::mem::take(&mut mail.errands))
+        let left = Mail { waker: Some(waker.clone()), close: mail.close, ..Mail::default() };
+        std::mem::replace(&mut mail, left)
     }
 }
 
@@ -117,6 +118,8 @@ pub(crate) struct Connections {
     all: Slab<(Listener, Arc<Signal>)>,
     /// For each reactor, the connections that may carry I/O.
     load: Vec<usize>,
+    /// For each reactor, all its connections.
+    pub(crate) placed: Vec<usize>,
     /// The limit has been reported, and nothing has been admitted since.
     refusing: bool,
 }
@@ -127,6 +130,7 @@ impl Connections {
             limit: DEFAULT_MAX_CONNECTIONS,
             all: Slab::new(),
             load: vec![0; reactors],
+            placed: vec![0; reactors],
             refusing: false,
         }
     }
@@ -164,7 +168,7 @@ pub struct Admission {
     pub(crate) peer: SocketAddr,
     pub(crate) signal: Arc<Signal>,
     key: usize,
-    reactor: usize,
+    pub(crate) reactor: usize,
     counts_as_load: bool,
 }
 
@@ -180,17 +184,23 @@ impl Admission {
             return None;
         }
         let full = connections.room() == 0;
-        if full && !connections.refusing {
-            let limit = connections.limit;
-            tracing::warn!(
-                "refusing {peer} and others: the limit of {limit} connections has been reached"
-            );
+        if full {
+            let (limit, cause) = (connections.limit, RefusalCause::ConnectionLimit);
+            let message = format!("the limit of {limit} connections has been reached");
+            if !connections.refusing {
+                let (reason, detail) = (cause.label(), message.as_str());
+                tracing::warn!(%peer, reason, detail, "refusing this connection and later ones");
+            }
+            let (mut journal, kind) = (target.0.journal(), IncidentKind::Connect);
+            journal.count_refusal(cause);
+            journal.note(Incident { kind, subsystem: None, host: None, peer, message });
         }
         connections.refusing = full;
         let reactor = (0..connections.load.len())
             .min_by_key(|&index| connections.load[index])
             .filter(|_| !full)?;
         connections.load[reactor] += 1;
+        connections.placed[reactor] += 1;
         let signal = Arc::new(Signal::new());
         let key = connections.all.insert((listener.clone(), signal.clone()));
         let (target, listener) = (target.clone(), listener.clone());
@@ -217,8 +227,12 @@ impl Admission {
 
 impl Drop for Admission {
     fn drop(&mut self) {
+        self.signal.hang_up();
         self.discount();
-        lock(&self.target.0.connections).all.remove(self.key);
+        let mut connections = lock(&self.target.0.connections);
+        connections.all.remove(self.key);
+        connections.placed[self.reactor] -= 1;
+        drop(connections);
         self.target.0.departures.notify(usize::MAX);
     }
 }

@@ -9,10 +9,11 @@ use nvme_spec::log::ErrorEntry;
 use nvme_spec::register::{Cc, ShutdownStatus};
 use nvme_spec::{Command, Nqn, Status};
 
-use crate::connection::{CloseReason, Signal};
+use crate::connection::Signal;
 use crate::limits::ERROR_LOG_ENTRIES;
 use crate::listener::Listener;
 use crate::namespace::Namespace;
+use crate::observe::CloseReason;
 use crate::subsystem::Subsystem;
 use crate::sync::lock;
 

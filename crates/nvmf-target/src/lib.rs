@@ -27,6 +27,7 @@ mod error;
 mod limits;
 mod listener;
 mod namespace;
+mod observe;
 mod queue;
 mod subsystem;
 mod sync;
@@ -41,8 +42,13 @@ pub use target::Target;
 /// For Millrace's transports. Nothing here is covered by the compatibility promise.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::connection::{Admission, CloseReason};
+    pub use crate::connection::Admission;
     pub use crate::limits::{Limits, MAX_NSID, MAX_TRANSFER, STALL_TIMEOUT};
     pub use crate::listener::{Acceptor, Port};
+    pub use crate::observe::{
+        CloseReason, InFlight, Incident, IncidentKind, Latency, NamespaceReport, Operation,
+        QueueReport, ReactorReport, RecentError, RefusalCause, Report, SubsystemReport, Survey,
+        Traffic, Wait, queues, report, survey,
+    };
     pub use crate::queue::{Data, Overrun, Payload, Queue, Tag, Work};
 }

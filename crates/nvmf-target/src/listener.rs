@@ -8,8 +8,9 @@ use std::{fmt, io};
 use event_listener::Event;
 use nvme_spec::discovery::TransportType;
 
-use crate::connection::{Admission, CloseReason};
+use crate::connection::Admission;
 use crate::limits::Limits;
+use crate::observe::CloseReason;
 use crate::sync::{lock, until};
 use crate::target::{self, Target};
 

@@ -9,6 +9,7 @@ mod connect;
 mod fused;
 mod inbox;
 mod memory;
+mod meter;
 mod namespaces;
 mod nvm;
 
@@ -18,6 +19,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use nvme_spec::fabrics::SQHD_DISABLED;
 use nvme_spec::{Command, Completion, Status};
@@ -29,10 +31,12 @@ use self::fused::Fusion;
 use self::inbox::{Done, Inbox};
 pub use self::memory::Payload;
 use self::memory::{Charge, Memory};
+use self::meter::Meter;
 use self::namespaces::{Attached, Namespaces};
-use crate::connection::{Admission, CloseReason, Errand};
+use crate::connection::{Admission, Errand, Mail};
 use crate::controller::Membership;
 use crate::limits::{CONNECT_TIMEOUT, MAX_EVENT_REQUESTS};
+use crate::observe::{CloseReason, Wait};
 
 /// Names a command while it is in a queue. It is less than the queue's depth and a few.
 pub type Tag = u16;
@@ -71,6 +75,10 @@ enum Role {
 
 struct Request {
     command: Command,
+    arrived: Instant,
+    wait: Wait,
+    /// The bytes that it reads, writes or compares.
+    len: u32,
     /// The instance of the namespace that it was checked against.
     instance: u64,
     fusion: Fusion,
@@ -99,6 +107,7 @@ pub struct Queue {
     event_requests: Vec<Tag>,
     /// By role: for Connect, for Keep Alive, or for the second half of a fused pair.
     deadline: Option<Sleep>,
+    meter: Meter,
     // These go last, since others take their going to mean that all the above has.
     role: Role,
     connection: Admission,
@@ -123,6 +132,7 @@ impl Queue {
             unpaired: None,
             event_requests: Vec::new(),
             deadline: Some(time::sleep(CONNECT_TIMEOUT)),
+            meter: Meter::new(),
             role: Role::Unconnected,
             connection,
         }
@@ -167,8 +177,15 @@ impl Queue {
         }
         self.outstanding += 1;
         self.head = if self.head + 1 >= self.entries { 0 } else { self.head + 1 };
-        let request =
-            Request { command: *command, instance: 0, fusion: Fusion::None, running: None };
+        let request = Request {
+            command: *command,
+            arrived: self.meter.now(),
+            wait: Wait::Host,
+            len: 0,
+            instance: 0,
+            fusion: Fusion::None,
+            running: None,
+        };
         let tag = self.requests.insert(request) as Tag;
         match self.role {
             Role::Io(_) => self.begin_io(tag, data),
@@ -210,6 +227,7 @@ impl Queue {
         cx: &mut Context<'_>,
         host_has_left: impl Fn() -> bool,
     ) -> Poll<CloseReason> {
+        self.meter.end_batch();
         if self.connection.signal.is_raised()
             && let Some(reason) = self.read_mail(cx, host_has_left)
         {
@@ -228,29 +246,40 @@ impl Queue {
                 _ => return Poll::Ready(CloseReason::ConnectTimeout),
             }
         }
+        self.meter.end_batch();
+        if let Role::Io(_) = self.role {
+            self.meter.counters.set_in_flight(self.requests.len());
+        }
         Poll::Pending
     }
 
     /// Drops the commands that have not started. The future waits for those that have, and until it
     /// is done the same host's new I/O queues are held back, so that no old write lands on a new one.
-    pub fn close(mut self, cause: &dyn fmt::Display) -> impl Future<Output = ()> + use<> {
-        self.connection.signal.close(CloseReason::TransportEnded);
+    pub fn close(
+        mut self,
+        reason: CloseReason,
+        detail: &dyn fmt::Display,
+    ) -> impl Future<Output = ()> + use<> {
+        self.connection.signal.close(reason);
         self.memory.stop_waiting();
         self.work.clear();
         match &self.role {
-            Role::Admin(member) => {
-                member.controller.disconnect(CloseReason::AdminQueueLost);
-                connect::log_controller(member, format_args!("has gone: {cause}"));
-            }
+            Role::Admin(member) => member.controller.disconnect(CloseReason::AdminQueueLost),
             Role::Connecting(_) => self.role = Role::Unconnected,
-            _ => tracing::debug!("the connection from {} has ended: {cause}", self.connection.peer),
+            Role::Unconnected | Role::Io(_) => {}
         }
+        self.record_end(reason, detail);
         poll_fn(move |cx| {
             // Answers any errands, and lets a removed namespace go while another's disk is slow.
-            self.connection.signal.collect(cx.waker());
+            let Mail { inquiries, .. } = self.connection.signal.collect(cx.waker());
             self.namespaces = Namespaces::default();
+            self.meter.end_batch();
             self.collect(cx);
             self.work.clear();
+            if let Role::Io(_) = self.role {
+                self.meter.counters.set_in_flight(self.running);
+            }
+            self.answer(inquiries, true);
             if self.running == 0 { Poll::Ready(()) } else { Poll::Pending }
         })
     }
@@ -261,9 +290,11 @@ impl Queue {
         cx: &mut Context<'_>,
         host_has_left: impl Fn() -> bool,
     ) -> Option<CloseReason> {
-        let (close, errands) = self.connection.signal.collect(cx.waker());
+        let Mail { close, changed, errands, inquiries, .. } =
+            self.connection.signal.collect(cx.waker());
+        self.answer(inquiries, close.is_some());
         match &self.role {
-            _ if close.is_some() => {}
+            _ if close.is_some() || !changed => {}
             Role::Io(member) => self.namespaces.recheck_all(member),
             _ => self.report_events(),
         }
@@ -271,7 +302,7 @@ impl Queue {
             let done = match (errand, &self.role) {
                 (Errand::Abort(cid), _) => self.abort(cid),
                 (Errand::CheckHost, Role::Admin(member)) if host_has_left() => {
-                    member.controller.disconnect(CloseReason::TransportEnded);
+                    member.controller.disconnect(CloseReason::HostClosed);
                     true
                 }
                 (Errand::CheckHost, _) => false,
@@ -298,6 +329,7 @@ impl Queue {
 
     /// Has a task carry out the command.
     fn run_task(&mut self, tag: Tag, task: impl Future<Output = Done> + 'static) {
+        self.requests[tag.into()].wait = Wait::Disk;
         self.running += 1;
         let inbox = self.inbox.clone();
         reactor_runtime::spawn(async move { inbox.put(tag, task.await) }).detach();
@@ -309,6 +341,7 @@ impl Queue {
     }
 
     fn fetch(&mut self, tag: Tag, payload: Payload) {
+        self.requests[tag.into()].wait = Wait::Host;
         self.work.push_back(Work::Fetch { tag, cid: self.command(tag).cid.get(), payload });
     }
 
@@ -328,12 +361,14 @@ impl Queue {
 
     #[inline]
     fn respond(&mut self, tag: Tag, status: Status, result: u64, payload: Option<Payload>) {
-        let cid = self.requests.remove(tag.into()).command.cid.get();
-        let mut completion = Completion::new(cid, status).with_result(result);
+        let request = &self.requests[tag.into()];
+        let mut completion = Completion::new(request.command.cid.get(), status).with_result(result);
         completion.sqhd.set(if self.flow_control { self.head } else { SQHD_DISABLED });
         if let Role::Io(member) = &self.role {
             completion.sqid.set(member.qid);
+            self.meter.count(request, status);
         }
+        self.requests.remove(tag.into());
         self.work.push_back(Work::Respond { completion, payload });
     }
 }

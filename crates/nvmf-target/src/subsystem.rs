@@ -10,12 +10,12 @@ use nvme_spec::fabrics::CNTLID_MAX;
 use nvme_spec::{Nqn, ascii};
 use uuid::Uuid;
 
-use crate::connection::CloseReason;
 use crate::controller::Controller;
 use crate::error::{Error, nqn};
 use crate::limits::{MAX_NSID, NSID_CEILING};
 use crate::listener::Listener;
 use crate::namespace::Slot;
+use crate::observe::CloseReason;
 use crate::sync::{lock, until};
 use crate::target;
 

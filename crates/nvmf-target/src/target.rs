@@ -3,17 +3,19 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 use event_listener::Event;
 use nvme_spec::Nqn;
 use reactor_runtime::Handle;
 
-use crate::connection::{CloseReason, Connections};
+use crate::connection::Connections;
 use crate::error::{Error, nqn};
 use crate::limits::MAX_SUBSYSTEMS;
 use crate::listener::Listener;
 use crate::namespace::{self, Identifier};
+use crate::observe::{CloseReason, Journal, Ledger};
 use crate::subsystem::{Subsystem, SubsystemOptions};
 use crate::sync::{lock, until};
 
@@ -36,6 +38,9 @@ pub(crate) struct Shared {
     pub(crate) identifiers: Mutex<HashMap<Identifier, String>>,
     /// Raised when a connection or a listener has gone.
     pub(crate) departures: Event,
+    pub(crate) born: Instant,
+    pub(crate) ledger: Mutex<Ledger>,
+    journal: Mutex<Journal>,
 }
 
 impl Target {
@@ -55,6 +60,9 @@ impl Target {
             connections: Mutex::new(Connections::new(reactors.len())),
             identifiers: Mutex::default(),
             departures: Event::new(),
+            born: Instant::now(),
+            ledger: Mutex::new(Ledger::new(reactors.len())),
+            journal: Mutex::default(),
         }))
     }
 
@@ -104,7 +112,12 @@ impl Target {
     pub async fn remove_subsystem(&self, name: &str) -> Result<(), Error> {
         let subsystem = self.subsystem(name)?;
         subsystem.retire().await;
-        lock(&self.0.subsystems).retain(|_, listed| !Arc::ptr_eq(&listed.0, &subsystem.0));
+        let (mut subsystems, name) = (lock(&self.0.subsystems), &subsystem.0.nqn);
+        // Another removal may have finished first, and the name been used again.
+        if subsystems.get(name).is_some_and(|listed| Arc::ptr_eq(&listed.0, &subsystem.0)) {
+            subsystems.remove(name);
+            lock(&self.0.ledger).close_book(name);
+        }
         Ok(())
     }
 
@@ -130,6 +143,10 @@ impl Target {
 }
 
 impl Shared {
+    pub(crate) fn journal(&self) -> MutexGuard<'_, Journal> {
+        lock(&self.journal)
+    }
+
     /// Called after the change, so that a host that read across it sees GENCTR move.
     pub(crate) fn discovery_changed(&self) {
         self.generation.fetch_add(1, Ordering::AcqRel);

@@ -129,7 +129,8 @@ async fn accept_all(socket: &TcpListener, acceptor: &Acceptor) {
             }
             Err(error) => {
                 if !std::mem::replace(&mut failing, true) {
-                    tracing::warn!("cannot accept on {}: {error}", acceptor.listener().address());
+                    let listener = acceptor.listener().address();
+                    tracing::warn!(%listener, %error, "cannot accept connections");
                 }
                 time::sleep(ACCEPT_BACKOFF).await;
             }
@@ -145,6 +146,6 @@ async fn serve(stream: net::TcpStream, admission: Admission) {
     };
     match set_up() {
         Ok(stream) => connection::serve(stream, admission).await,
-        Err(error) => tracing::warn!("cannot serve {}: {error}", admission.peer()),
+        Err(error) => tracing::warn!(peer = %admission.peer(), %error, "cannot serve a connection"),
     }
 }

@@ -9,10 +9,10 @@ use nvme_spec::register::{
 use nvme_spec::{Command, Status};
 
 use super::Context;
-use crate::connection::CloseReason;
 use crate::controller::{Controller, Settings, State};
 use crate::limits::STALL_TIMEOUT;
 use crate::namespace;
+use crate::observe::CloseReason;
 use crate::subsystem::Subsystem;
 use crate::sync::until;
 
@@ -103,9 +103,11 @@ async fn finish_shutdown(subsystem: Subsystem, controller: Arc<Controller>, rese
         Ok(()) => state.shutdown = ShutdownStatus::COMPLETE,
         Err(error) => {
             tracing::error!(
-                "controller {} of {} cannot shut down: {error}",
-                controller.id,
-                subsystem.0.nqn
+                host = controller.host.as_str(),
+                subsystem = subsystem.nqn(),
+                controller = controller.id,
+                %error,
+                "a controller cannot shut down"
             );
             state.fatal = true;
         }

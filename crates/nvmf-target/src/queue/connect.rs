@@ -2,7 +2,6 @@
 //!
 //! Hosts give up for good on a refusal that says not to retry, so only faults of their own say so.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -15,33 +14,48 @@ use reactor_runtime::time;
 use zerocopy::FromBytes;
 
 use super::memory::Payload;
+use super::meter::log;
 use super::{Data, Queue, Role, Tag};
 use crate::connection::{Errand, Signal};
 use crate::controller::{Controller, Membership};
 use crate::limits::FENCE_TIMEOUT;
 use crate::listener::Listener;
+use crate::observe::RefusalCause::{self, *};
+use crate::observe::{Incident, IncidentKind};
 use crate::subsystem::{self, Subsystem};
 use crate::sync::{lock, until};
 use crate::target::Target;
 
 pub(super) struct Connecting {
     tag: Tag,
+    /// The subsystem's and the host's, if they are valid.
+    names: Box<(Option<Nqn>, Option<Nqn>)>,
     outcome: Pin<Box<dyn Future<Output = Result<Membership, Refusal>>>>,
 }
 
 struct Refusal {
+    cause: RefusalCause,
     status: Status,
     result: u32,
-    reason: String,
+    detail: String,
 }
 
 impl Refusal {
-    fn new(status: Status, reason: impl ToString) -> Self {
-        Self { status, result: 0, reason: reason.to_string() }
+    fn new(cause: RefusalCause, status: Status, detail: impl ToString) -> Self {
+        Self { cause, status, result: 0, detail: detail.to_string() }
     }
 
-    fn parameter(which: InvalidParameter, reason: impl ToString) -> Self {
-        Self { result: which.into_bits(), ..Self::new(Status::CONNECT_INVALID_PARAMETERS, reason) }
+    fn busy(cause: RefusalCause, detail: impl ToString) -> Self {
+        Self::new(cause, Status::CONNECT_CONTROLLER_BUSY, detail)
+    }
+
+    fn parameter(which: InvalidParameter, detail: impl ToString) -> Self {
+        let status = Status::CONNECT_INVALID_PARAMETERS;
+        Self { result: which.into_bits(), ..Self::new(InvalidParameters, status, detail) }
+    }
+
+    fn because(self, cause: RefusalCause) -> Self {
+        Self { cause, ..self }
     }
 
     fn for_good(self) -> Self {
@@ -72,10 +86,15 @@ impl Queue {
                 let own = &self.connection;
                 let (target, listener, signal) =
                     (own.target.clone(), own.listener.clone(), own.signal.clone());
+                let name = |field| Nqn::from_wire(field).ok();
+                let names = Box::new((name(&data.subnqn), name(&data.hostnqn)));
                 let applicant =
                     Applicant { connect: command.into(), data, target, listener, signal };
-                self.role =
-                    Role::Connecting(Connecting { tag, outcome: Box::pin(applicant.join()) });
+                self.role = Role::Connecting(Connecting {
+                    tag,
+                    names,
+                    outcome: Box::pin(applicant.join()),
+                });
             }
             Err(status) => self.fail(tag, status),
         }
@@ -83,30 +102,53 @@ impl Queue {
 
     #[inline]
     pub(super) fn poll_connecting(&mut self, cx: &mut Context<'_>) {
-        if let Role::Connecting(Connecting { tag, outcome }) = &mut self.role
+        if let Role::Connecting(Connecting { tag, outcome, .. }) = &mut self.role
             && let Poll::Ready(outcome) = outcome.as_mut().poll(cx)
         {
             let tag = *tag;
-            self.finish_connect(tag, outcome);
+            match outcome {
+                Ok(member) => self.finish_connect(tag, member),
+                Err(refusal) => self.refuse(tag, refusal),
+            }
         }
     }
 
     #[cold]
-    fn finish_connect(&mut self, tag: Tag, outcome: Result<Membership, Refusal>) {
-        let (connect, peer) = (Connect::from(*self.command(tag)), self.connection.peer);
-        let member = match outcome {
-            Ok(member) => member,
-            Err(Refusal { status, result, reason }) => {
-                tracing::warn!("refused a Connect from {peer}: {reason}");
-                self.role = Role::Unconnected;
-                return self.respond(tag, status, result.into(), None);
-            }
+    fn refuse(&mut self, tag: Tag, Refusal { cause, status, result, detail }: Refusal) {
+        let (subsystem, host) = match std::mem::replace(&mut self.role, Role::Unconnected) {
+            Role::Connecting(connecting) => *connecting.names,
+            _ => (None, None),
         };
+        let (peer, kind) = (self.connection.peer, IncidentKind::Connect);
+        tracing::warn!(
+            host = host.as_ref().map(Nqn::as_str),
+            subsystem = subsystem.as_ref().map(Nqn::as_str),
+            %peer,
+            reason = cause.label(),
+            detail,
+            "a Connect was refused"
+        );
+        let mut journal = self.connection.target.0.journal();
+        journal.count_refusal(cause);
+        journal.note(Incident { kind, subsystem, host, peer, message: detail });
+        drop(journal);
+        self.respond(tag, status, result.into(), None);
+    }
+
+    #[cold]
+    fn finish_connect(&mut self, tag: Tag, member: Membership) {
+        let connect = Connect::from(*self.command(tag));
+        self.meter.enrol(&self.connection, &member);
+        // Discovery controllers come and go too often to be news.
+        if member.qid == 0 && !member.subsystem.0.nqn.is_discovery() {
+            log!(info, self.connection, Some(&member), "a host has connected");
+        } else {
+            log!(debug, self.connection, Some(&member), "a queue has connected");
+        }
         let cntlid = member.controller.id;
         (self.entries, self.head) = (connect.sqsize_z.get() + 1, 1);
         self.flow_control = connect.cattr & cattr::DISABLE_SQ_FLOW_CONTROL == 0;
         if member.qid == 0 {
-            log_controller(&member, format_args!("has connected from {peer}"));
             self.connection.discount();
             self.role = Role::Admin(member);
             self.restart_keep_alive();
@@ -116,17 +158,6 @@ impl Queue {
             self.deadline = None;
         }
         self.respond(tag, Status::SUCCESS, cntlid.into(), None);
-    }
-}
-
-/// Discovery controllers come and go too often to be news.
-pub(super) fn log_controller(member: &Membership, news: fmt::Arguments<'_>) {
-    let (host, id, subsystem) =
-        (&member.controller.host, member.controller.id, &member.subsystem.0.nqn);
-    if subsystem.is_discovery() {
-        tracing::debug!("host {host}, as discovery controller {id}, {news}");
-    } else {
-        tracing::info!("host {host}, as controller {id} of {subsystem}, {news}");
     }
 }
 
@@ -147,6 +178,7 @@ impl Applicant {
         };
         let missing = || {
             Refusal::parameter(InvalidParameter::SUBNQN, format!("there is no subsystem {name}"))
+                .because(UnknownSubsystem)
         };
         let subsystem = found.ok_or_else(missing)?;
         let qid = self.connect.qid.get();
@@ -173,6 +205,7 @@ impl Applicant {
         let (connect, data) = (&self.connect, &self.data);
         if connect.recfmt != 0 {
             return Err(Refusal::new(
+                InvalidParameters,
                 Status::CONNECT_INCOMPATIBLE_FORMAT,
                 "its record format is not 0",
             ));
@@ -220,15 +253,17 @@ impl Applicant {
             Err(Refusal::parameter(
                 InvalidParameter::SUBNQN,
                 format!("{name} does not listen on {address}"),
-            ))
+            )
+            .because(WrongListener))
         } else if !state.allows(host) {
             Err(Refusal::new(
+                HostNotAllowed,
                 Status::CONNECT_INVALID_HOST,
                 format!("{name} does not allow host {host}"),
             )
             .for_good())
         } else if state.unavailable {
-            Err(Refusal::new(Status::CONNECT_CONTROLLER_BUSY, format!("{name} is not available")))
+            Err(Refusal::busy(Unavailable, format!("{name} is not available")))
         } else {
             Ok(())
         }
@@ -258,7 +293,7 @@ impl Applicant {
             }
         };
         let reason = "a reactor is too busy to say whether the host's other controllers are alive";
-        let busy = |_| Refusal::new(Status::CONNECT_CONTROLLER_BUSY, reason);
+        let busy = |_| Refusal::busy(Busy, reason);
         time::timeout(FENCE_TIMEOUT, all).await.map_err(busy)
     }
 
@@ -274,9 +309,8 @@ impl Applicant {
         let next = first.max(state.last_cntlid + 1);
         let mut ids = (next..=last).chain(first..next);
         let id = ids.find(|id| !state.controllers.contains_key(id));
-        let id = id.ok_or_else(|| {
-            Refusal::new(Status::CONNECT_CONTROLLER_BUSY, "every controller id is in use")
-        })?;
+        let id =
+            id.ok_or_else(|| Refusal::busy(ControllerLimit, "every controller id is in use"))?;
         let controller = Controller::new(
             id,
             host,
@@ -304,6 +338,7 @@ impl Applicant {
                 InvalidParameter::CNTLID,
                 format!("host {host} has no controller {id}"),
             )
+            .because(NoController)
         };
         let controller = state.controllers.get(&id).filter(own).ok_or_else(unknown)?;
         // Some hosts give their identifier only on the admin queue.
@@ -319,11 +354,12 @@ impl Applicant {
         let draining = |other: &Arc<Controller>| other.host == *host && other.state().is_draining();
         if state.controllers.values().any(draining) {
             let reason = format!("a disk has yet to finish the earlier commands of host {host}");
-            return Err(Obstacle::Passing(Refusal::new(Status::CONNECT_CONTROLLER_BUSY, reason)));
+            return Err(Obstacle::Passing(Refusal::busy(Busy, reason)));
         }
         let mut registers = controller.state();
         if !registers.is_ready() {
             return Err(Refusal::new(
+                NoController,
                 Status::COMMAND_SEQUENCE_ERROR,
                 format!("controller {id} is not enabled"),
             )
@@ -337,7 +373,11 @@ impl Applicant {
         // The host may have closed it, on a reactor that has yet to notice.
         if registers.queues.contains_key(&qid) {
             let reason = format!("controller {id} already has a queue {qid}");
-            return Err(Obstacle::Passing(Refusal::new(Status::COMMAND_SEQUENCE_ERROR, reason)));
+            return Err(Obstacle::Passing(Refusal::new(
+                Busy,
+                Status::COMMAND_SEQUENCE_ERROR,
+                reason,
+            )));
         }
         registers.queues.insert(qid, self.signal.clone());
         Ok(controller.clone())

@@ -16,6 +16,7 @@ use super::memory::Payload;
 use super::namespaces::Attached;
 use super::{Data, Queue, Tag};
 use crate::limits::STALL_TIMEOUT;
+use crate::observe::Wait;
 
 pub(super) enum Fusion {
     None,
@@ -150,6 +151,7 @@ impl Queue {
         data: [Payload; 2],
     ) {
         let (pool, inbox) = (self.memory.pool().clone(), self.inbox.clone());
+        self.requests[first.into()].wait = Wait::Disk;
         self.running += 1;
         self.run_task(second, async move {
             let [compared, written] = compare_and_write(&attached, &pool, &write, data).await;

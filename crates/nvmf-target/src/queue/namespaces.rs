@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bdev_core::{DiskChannel, DiskError};
-use nvme_spec::{Nsid, Status};
+use nvme_spec::Nsid;
 
 use crate::controller::Membership;
 use crate::namespace::Namespace;
@@ -30,30 +30,23 @@ pub(super) struct Namespaces(Vec<Option<Rc<Attached>>>);
 
 impl Namespaces {
     #[inline]
-    pub(super) fn get(&mut self, member: &Membership, nsid: Nsid) -> Result<Rc<Attached>, Status> {
-        match self.0.get(nsid.0 as usize) {
-            Some(Some(attached)) => Ok(attached.clone()),
-            _ => self.attach(member, nsid),
-        }
+    pub(super) fn get(&self, nsid: Nsid) -> Option<Rc<Attached>> {
+        self.0.get(nsid.0 as usize)?.clone()
     }
 
-    #[cold]
-    fn attach(&mut self, member: &Membership, nsid: Nsid) -> Result<Rc<Attached>, Status> {
-        // For an inactive NSID too: that is what hosts get from Linux's and SPDK's targets.
-        let namespace = member.namespace(nsid.0).ok_or(Status::INVALID_NAMESPACE)?;
-        let channel = namespace.disk.channel().map_err(|error| match error {
-            DiskError::Removed { .. } => Status::INVALID_NAMESPACE,
-            error => {
-                tracing::error!("{error}");
-                Status::INTERNAL_ERROR
-            }
-        })?;
+    /// `None` if the host does not see it.
+    pub(super) fn attach(
+        &mut self,
+        member: &Membership,
+        nsid: Nsid,
+    ) -> Result<Option<Rc<Attached>>, DiskError> {
+        let Some(namespace) = member.namespace(nsid.0) else { return Ok(None) };
+        let channel = namespace.disk.channel()?;
         let (instance, block_shift) = (namespace.instance, channel.block_size().ilog2());
         let index = nsid.0 as usize;
         self.0.resize(self.0.len().max(index + 1), None);
-        Ok(self.0[index]
-            .insert(Rc::new(Attached { channel, instance, block_shift, namespace }))
-            .clone())
+        self.0[index] = Some(Rc::new(Attached { channel, instance, block_shift, namespace }));
+        Ok(self.get(nsid))
     }
 
     /// Forgets the namespace if the host no longer sees it.

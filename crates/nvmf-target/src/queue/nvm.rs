@@ -2,18 +2,20 @@
 
 use std::rc::Rc;
 
-use bdev_core::{Io, IoError, Op};
+use bdev_core::{DiskError, Io, IoError, Op};
 use nvme_spec::{Command, DsmRange, Fuse, Nsid, NvmOpcode, Psdt, Status, StatusType};
 use zerocopy::FromBytes;
 
 use super::fused::Fusion;
 use super::inbox::Done;
 use super::memory::{Granted, Payload};
+use super::meter::log;
 use super::namespaces::Attached;
 use super::{Data, Queue, Role, Tag};
 use crate::controller::Membership;
 use crate::error::Error;
 use crate::namespace;
+use crate::observe::{IncidentKind, Wait};
 
 /// Whether `command`'s data goes to a disk as it is, and so belongs in the pool.
 #[inline]
@@ -60,15 +62,27 @@ impl Queue {
     /// Finds the command's namespace, and binds the command to it.
     #[inline]
     fn bind(&mut self, tag: Tag) -> Result<Rc<Attached>, Status> {
-        let request = &mut self.requests[tag.into()];
-        let (member, nsid) = (self.role.io_member(), request.command.nsid());
+        let nsid = self.command(tag).nsid();
         // The namespace may have been taken away between the last poll and this command's sending.
         if self.connection.signal.is_raised() {
-            self.namespaces.recheck(member, nsid);
+            self.namespaces.recheck(self.role.io_member(), nsid);
         }
-        let attached = self.namespaces.get(member, nsid)?;
-        request.instance = attached.instance;
+        let attached = self.namespaces.get(nsid).map_or_else(|| self.attach(nsid), Ok)?;
+        self.requests[tag.into()].instance = attached.instance;
         Ok(attached)
+    }
+
+    #[cold]
+    fn attach(&mut self, nsid: Nsid) -> Result<Rc<Attached>, Status> {
+        match self.namespaces.attach(self.role.io_member(), nsid) {
+            Ok(Some(attached)) => Ok(attached),
+            // For an inactive NSID too: that is what hosts get from Linux's and SPDK's targets.
+            Ok(None) | Err(DiskError::Removed { .. }) => Err(Status::INVALID_NAMESPACE),
+            Err(error) => {
+                self.cannot_run(&error);
+                Err(Status::INTERNAL_ERROR)
+            }
+        }
     }
 
     /// Finds it again after a wait, during which it may have been hidden, removed or replaced.
@@ -87,11 +101,13 @@ impl Queue {
         data: &Data,
     ) -> Result<(Rc<Attached>, usize), Status> {
         let attached = self.bind(tag)?;
-        let command = self.command(tag);
+        let request = &mut self.requests[tag.into()];
+        let command = &request.command;
         let len = (command.blocks() as usize) << attached.block_shift;
         if len > self.max_transfer || command.psdt() == Psdt::PRP {
             return Err(Status::INVALID_FIELD);
         }
+        request.len = len as u32;
         match data {
             Data::Invalid(status) => Err(*status),
             Data::Inline(_) if command.nvm_opcode() == NvmOpcode::READ => {
@@ -113,10 +129,17 @@ impl Queue {
                     self.transfer(tag, attached, payload);
                 }
                 Some(payload) => self.fetch(tag, payload),
-                None => self.memory.wait(tag, len, None),
+                None => self.wait_for_buffer(tag, len, None),
             },
         }
         Ok(())
+    }
+
+    #[cold]
+    fn wait_for_buffer(&mut self, tag: Tag, len: usize, spilled: Option<Vec<u8>>) {
+        self.requests[tag.into()].wait = Wait::Buffer;
+        self.meter.counters.count_buffer_wait(len);
+        self.memory.wait(tag, len, spilled);
     }
 
     pub(super) fn memory_granted(&mut self, tag: Tag, granted: Granted) {
@@ -128,7 +151,7 @@ impl Queue {
                 self.data_arrived(tag, Ok(payload))
             }
             Granted::Refused(error) => {
-                tracing::error!("{error}");
+                self.cannot_run(&error);
                 self.fail(tag, Status::INTERNAL_ERROR);
             }
         }
@@ -154,7 +177,7 @@ impl Queue {
     fn transfer(&mut self, tag: Tag, attached: Rc<Attached>, payload: Payload) {
         let (buf, charge) = match payload.into_pooled() {
             Ok(pooled) => pooled,
-            Err(spilled) => return self.memory.wait(tag, spilled.len(), Some(spilled)),
+            Err(spilled) => return self.wait_for_buffer(tag, spilled.len(), Some(spilled)),
         };
         let request = &mut self.requests[tag.into()];
         let command = &request.command;
@@ -165,10 +188,11 @@ impl Queue {
         };
         let mut io = attached.channel.io(op, command.slba(), command.blocks().into());
         io.set_fua(command.fua());
+        self.meter.counters.count_buffer(buf.len());
         io.push_buf(buf);
         io.on_completion(self.inbox.clone(), tag.into());
         attached.channel.submit(io);
-        request.running = Some((attached, Some(charge)));
+        (request.running, request.wait) = (Some((attached, Some(charge))), Wait::Disk);
         self.running += 1;
     }
 
@@ -188,7 +212,8 @@ impl Queue {
         }
         io.on_completion(self.inbox.clone(), tag.into());
         attached.channel.submit(io);
-        self.requests[tag.into()].running = Some((attached, None));
+        let request = &mut self.requests[tag.into()];
+        (request.running, request.wait) = (Some((attached, None)), Wait::Disk);
         self.running += 1;
         Ok(())
     }
@@ -294,14 +319,15 @@ impl Queue {
             },
             _ => Status::INTERNAL_ERROR,
         };
-        let Membership { subsystem, controller, qid } = self.role.io_member();
-        if controller.log_error(*qid, command, status) {
-            let (opcode, nsid, name, id) =
-                (command.nvm_opcode(), command.nsid(), &subsystem.0.nqn, controller.id);
-            tracing::error!(
-                "{opcode:?} on namespace {nsid} of {name} failed: {error}; controller {id}'s error log has any later ones"
+        let (member, opcode, nsid) =
+            (self.role.io_member(), command.nvm_opcode(), command.nsid().0);
+        if member.controller.log_error(member.qid, command, status) {
+            log!(
+                error, self.connection, Some(member), nsid, ?opcode, %error,
+                "a disk has failed a command; the controller's later failures are only counted"
             );
         }
+        self.note(IncidentKind::Command, format!("{opcode:?} on namespace {nsid} failed: {error}"));
         self.respond(tag, status, 0, None);
     }
 }

@@ -35,25 +35,32 @@ enum End {
     Stalled,
 }
 
+impl End {
+    fn reason(&self) -> CloseReason {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        match self {
+            Self::Target(reason) => *reason,
+            Self::Wire(Ended::Closed) => CloseReason::HostClosed,
+            // A reset is how Linux closes its connections.
+            Self::Wire(Ended::Socket(error)) => match error.kind() {
+                BrokenPipe | ConnectionReset => CloseReason::HostClosed,
+                _ => CloseReason::NetworkError,
+            },
+            Self::Wire(Ended::Fault(_)) => CloseReason::ProtocolError,
+            Self::Terminated(_) => CloseReason::HostTerminated,
+            Self::Stalled => CloseReason::Stalled,
+        }
+    }
+}
+
 pub(super) async fn serve(stream: TcpStream, admission: Admission) {
-    let peer = admission.peer();
     let (receiver, endpoint) = (Receiver::new(), Endpoint::new(Queue::new(admission)));
     let mut connection = Connection { stream, receiver, endpoint, stall_check: None };
     let end = poll_fn(|cx| connection.poll(cx)).await;
 
-    use CloseReason::{ConnectTimeout, KeepAliveExpired};
-    if matches!(
-        end,
-        End::Wire(Ended::Fault(_))
-            | End::Terminated(_)
-            | End::Stalled
-            | End::Target(ConnectTimeout | KeepAliveExpired)
-    ) {
-        tracing::warn!("closing the connection from {peer}: {end}");
-    }
     let Connection { stream, receiver, endpoint, .. } = connection;
     let (queue, mut sender) = endpoint.into_parts();
-    let drained = queue.close(&end);
+    let drained = queue.close(end.reason(), &end);
     // A termination request gets no answer, even a malformed one.
     if let End::Wire(Ended::Fault(fault)) = end
         && receiver.offending_header().first() != Some(&PduType::H2C_TERM_REQ.0)

@@ -1,0 +1,141 @@
+//! What a queue tells operators: its counts, its commands in flight, and its troubles.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use nvme_spec::{NvmOpcode, Status};
+use reactor_runtime::internal::Clock;
+
+use super::{Queue, Request, Role};
+use crate::connection::{Admission, Inquiry};
+use crate::controller::Membership;
+use crate::observe::{
+    CloseReason, Counters, Enrolment, InFlight, Incident, IncidentKind, Kind, Wait,
+};
+
+/// Logs an event with the fields that say whose queue it concerns.
+macro_rules! log {
+    ($level:ident, $connection:expr, $member:expr, $($rest:tt)*) => {{
+        let member: Option<&$crate::controller::Membership> = $member;
+        tracing::$level!(
+            host = member.map(|member| member.controller.host.as_str()),
+            subsystem = member.map(|member| member.subsystem.nqn()),
+            controller = member.map(|member| member.controller.id),
+            queue = member.map(|member| member.qid).filter(|&qid| qid != 0),
+            peer = %$connection.peer,
+            $($rest)*
+        )
+    }};
+}
+pub(super) use log;
+
+pub(super) struct Meter {
+    pub(super) counters: Arc<Counters>,
+    clock: Clock,
+    /// Every command is timed, but those that arrive or are answered together share one reading.
+    reading: Option<Instant>,
+    enrolment: Option<Enrolment>,
+}
+
+impl Meter {
+    pub(super) fn new() -> Self {
+        Self { counters: Arc::default(), clock: Clock::current(), reading: None, enrolment: None }
+    }
+
+    pub(super) fn enrol(&mut self, connection: &Admission, member: &Membership) {
+        self.enrolment = Some(Enrolment::new(connection, member, self.counters.clone()));
+    }
+
+    #[inline]
+    pub(super) fn now(&mut self) -> Instant {
+        *self.reading.get_or_insert_with(|| self.clock.read())
+    }
+
+    /// Has the next command read the clock afresh.
+    #[inline]
+    pub(super) fn end_batch(&mut self) {
+        self.reading = None;
+    }
+
+    #[inline]
+    pub(super) fn count(&mut self, request: &Request, status: Status) {
+        let kind = match request.command.nvm_opcode() {
+            NvmOpcode::READ => Kind::Read,
+            NvmOpcode::WRITE => Kind::Write,
+            NvmOpcode::FABRICS => return,
+            _ => Kind::Other,
+        };
+        let latency = self.now().saturating_duration_since(request.arrived);
+        let moved = (status == Status::SUCCESS).then_some(request.len);
+        self.counters.count_command(kind, moved, latency);
+    }
+}
+
+impl Role {
+    fn member(&self) -> Option<&Membership> {
+        match self {
+            Self::Admin(member) | Self::Io(member) => Some(member),
+            Self::Unconnected | Self::Connecting(_) => None,
+        }
+    }
+}
+
+impl Queue {
+    /// A queue that has closed has given up all commands but those that disks have.
+    #[cold]
+    pub(super) fn answer(&self, inquiries: Vec<Inquiry>, closed: bool) {
+        for (limit, reply) in inquiries {
+            let now = self.meter.clock.read();
+            let live = self.requests.iter().filter(|(_, own)| !closed || own.wait == Wait::Disk);
+            let mut commands = Vec::from_iter(live.map(|(_, request)| InFlight {
+                command: request.command,
+                age: now.saturating_duration_since(request.arrived),
+                waits_for: request.wait,
+            }));
+            commands.sort_by_key(|command| Reverse(command.age));
+            commands.truncate(limit);
+            // Whoever asked may have given up.
+            let _ = reply.send(commands);
+        }
+    }
+
+    /// Enters `message` among the target's recent errors.
+    #[cold]
+    pub(super) fn note(&self, kind: IncidentKind, message: String) {
+        let member = self.role.member();
+        self.connection.target.0.journal().note(Incident {
+            kind,
+            subsystem: member.map(|member| member.subsystem.0.nqn.clone()),
+            host: member.map(|member| member.controller.host.clone()),
+            peer: self.connection.peer,
+            message,
+        });
+    }
+
+    /// Reports a failure of the target's own, which the host sees as an internal error.
+    #[cold]
+    pub(super) fn cannot_run(&self, error: &dyn fmt::Display) {
+        let error = error.to_string();
+        log!(error, self.connection, self.role.member(), error, "a command cannot run");
+        self.note(IncidentKind::Command, error);
+    }
+
+    pub(super) fn record_end(&self, reason: CloseReason, detail: &dyn fmt::Display) {
+        let (connection, member) = (&self.connection, self.role.member());
+        connection.target.0.journal().count_disconnect(reason);
+        let (label, detail) = (reason.label(), detail.to_string());
+        // Discovery controllers come and go too often to be news.
+        let is_news =
+            |member: &Membership| member.qid == 0 && !member.subsystem.0.nqn.is_discovery();
+        if reason.is_trouble() {
+            log!(warn, connection, member, reason = label, detail, "a connection has failed");
+            self.note(IncidentKind::Connection, detail);
+        } else if member.is_some_and(is_news) {
+            log!(info, connection, member, reason = label, "a host has disconnected");
+        } else {
+            log!(debug, connection, member, reason = label, "a connection has ended");
+        }
+    }
+}
