@@ -92,7 +92,10 @@ pub use storage::{AsyncDisk, Storage};
 /// For Millrace's own crates. Nothing here is covered by the compatibility promise.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::open::{HostTuning, open_tuned};
+    pub use crate::open::{HostTuning, open_as, open_tuned};
     pub use crate::probe::{Found, METADATA_MAGIC, probe};
+    pub use crate::spec::edit::{
+        absolute, block_size, lasting, path, stand_in, uses_aio, with_option,
+    };
     pub use crate::spec::{Kind, ListenerSpec, kind, nsid, parse_size};
 }

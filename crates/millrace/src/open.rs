@@ -33,6 +33,16 @@ pub async fn open_tuned(spec: &DiskSpec, tuning: HostTuning) -> Result<Disk, Ope
     open_source(spec, tuning).await.map_err(|cause| OpenError::new(spec, cause))
 }
 
+/// As [`open`], under `name`, and with `uuid` unless `spec` gives one.
+pub async fn open_as(
+    spec: &DiskSpec,
+    name: &str,
+    uuid: Option<uuid::Uuid>,
+) -> Result<Disk, OpenError> {
+    let opened = open_source(&spec.renamed(name, uuid), HostTuning::default()).await;
+    opened.map_err(|cause| OpenError::new(spec, cause))
+}
+
 async fn open_source(spec: &DiskSpec, tuning: HostTuning) -> io::Result<Disk> {
     let block_size = spec.block_size();
     let blocks = |size: u64| size / u64::from(block_size);

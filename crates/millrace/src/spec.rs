@@ -1,5 +1,6 @@
 //! The one grammar for disks, listeners and sizes.
 
+pub(crate) mod edit;
 mod endpoint;
 mod options;
 mod size;
@@ -136,6 +137,12 @@ impl Source {
 }
 
 impl DiskSpec {
+    /// The same disk under another name, and with `uuid` unless it has one.
+    pub(crate) fn renamed(&self, name: &str, uuid: Option<uuid::Uuid>) -> Self {
+        let options = Options { uuid: self.options.uuid.or(uuid), ..self.options.clone() };
+        Self { text: name.into(), source: self.source.clone(), options }
+    }
+
     /// The block size that was asked for, or else this kind's. A block device may have a larger one.
     pub(crate) fn block_size(&self) -> u32 {
         let default = if matches!(self.source, Source::File(_)) { 512 } else { 4096 };

@@ -9,6 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use nvme_spec::Nqn;
+use nvme_spec::identify::IdentifyController;
 
 use self::recovery::Keeper;
 use crate::error::{Error, ErrorKind, error};
@@ -32,6 +33,12 @@ pub struct ControllerInfo {
     pub id: u16,
     /// The name by which it knows this host.
     pub host_nqn: String,
+    pub(crate) identify: Option<Arc<IdentifyController>>,
+}
+
+/// All that the controller said of itself when it last connected.
+pub fn identify(controller: &Controller) -> IdentifyController {
+    controller.info().identify.map(Arc::unwrap_or_clone).unwrap_or_default()
 }
 
 /// A lasting connection to a subsystem, which survives the loss of its links.

@@ -75,6 +75,7 @@ impl Abilities {
                 firmware: text(&id.fr),
                 id: enabled.cntlid,
                 host_nqn: String::new(),
+                identify: Some(std::sync::Arc::new(*id)),
             },
             version: id.ver.get().into(),
             // Older controllers leave MAXCMD at zero.

@@ -49,6 +49,7 @@ pub use transport::Connector;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::controller::health::health;
+    pub use crate::controller::identify;
     pub use crate::error::error;
     pub use crate::queue::{Queue, Tag};
     pub use crate::transport::{Link, Opening, QueueSpec, Transport, Wake, connector};

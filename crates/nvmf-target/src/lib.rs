@@ -48,7 +48,9 @@ pub mod internal {
     pub use crate::observe::{
         CloseReason, InFlight, Incident, IncidentKind, Latency, NamespaceReport, Operation,
         QueueReport, ReactorReport, RecentError, RefusalCause, Report, SubsystemReport, Survey,
-        Traffic, Wait, queues, report, survey,
+        Traffic, Wait, queues, report, survey, uptime,
     };
     pub use crate::queue::{Data, Overrun, Payload, Queue, Tag, Work};
+    pub use crate::subsystem::allow_lenient_host;
+    pub use crate::target::add_lenient_subsystem;
 }

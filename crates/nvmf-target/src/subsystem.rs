@@ -275,6 +275,13 @@ impl Subsystem {
     }
 }
 
+/// As [`Subsystem::allow_host`], for any name that fits on the wire.
+pub fn allow_lenient_host(subsystem: &Subsystem, name: &str) -> Result<(), Error> {
+    let host = nqn(name, Nqn::lenient)?;
+    subsystem.change_access(|state| state.hosts.insert(host));
+    Ok(())
+}
+
 /// Hosts put the serial number in device paths, so this must never change.
 fn default_serial(nqn: &Nqn) -> String {
     let digest = Uuid::new_v5(&Uuid::NAMESPACE_URL, nqn.as_str().as_bytes());

@@ -83,7 +83,10 @@ impl Target {
         name: &str,
         options: &SubsystemOptions,
     ) -> Result<Subsystem, Error> {
-        let name = nqn(name, str::parse)?;
+        self.add_named(nqn(name, str::parse)?, options)
+    }
+
+    fn add_named(&self, name: Nqn, options: &SubsystemOptions) -> Result<Subsystem, Error> {
         let subsystem = Subsystem::new(Arc::downgrade(&self.0), name.clone(), options)?;
         let mut subsystems = lock(&self.0.subsystems);
         if name.is_discovery() || subsystems.contains_key(&name) {
@@ -140,6 +143,15 @@ impl Target {
         lock(&self.0.subsystems).clear();
         flushed.unwrap_or(Ok(()))
     }
+}
+
+/// As [`Target::add_subsystem`], for any name that fits on the wire. Linux's target takes those.
+pub fn add_lenient_subsystem(
+    target: &Target,
+    name: &str,
+    options: &SubsystemOptions,
+) -> Result<Subsystem, Error> {
+    target.add_named(nqn(name, Nqn::lenient)?, options)
 }
 
 impl Shared {

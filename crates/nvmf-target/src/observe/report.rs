@@ -18,8 +18,6 @@ use crate::target::Target;
 /// A target at one moment.
 #[derive(Debug)]
 pub struct Report {
-    /// How long ago it was made.
-    pub uptime: Duration,
     /// In the order that it was given them.
     pub reactors: Vec<ReactorReport>,
     /// In the order of their names.
@@ -117,6 +115,11 @@ pub fn queues(target: &Target, name: &str) -> Vec<QueueReport> {
     queues
 }
 
+/// How long ago `target` was made.
+pub fn uptime(target: &Target) -> Duration {
+    target.0.born.elapsed()
+}
+
 /// Reads all that there is to read of `target`.
 pub fn report(target: &Target) -> Report {
     let mut ledger = lock(&target.0.ledger).clone();
@@ -150,7 +153,6 @@ pub fn report(target: &Target) -> Report {
     }
     let journal = target.0.journal();
     Report {
-        uptime: target.0.born.elapsed(),
         reactors: ledger.reactors,
         subsystems,
         disconnects: journal.disconnects(),

@@ -1,0 +1,130 @@
+//! A port of nvmet's: an address, and the subsystems that are reached through it.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+
+use super::namespace::{DEFAULT_ANA_GROUP, Namespace};
+use super::{Entry, Node, unsupported};
+use crate::Error;
+
+const KEYS: [&str; 6] = ["portid", "addr", "param", "subsystems", "ana_groups", "referrals"];
+const ADDRESS: [&str; 6] = ["trtype", "adrfam", "traddr", "trsvcid", "treq", "tsas"];
+const PARAMETERS: [&str; 4] = ["pi_enable", "inline_data_size", "max_queue_size", "mdts"];
+
+/// With the values that nvmet fills in when it is left to choose.
+const TUNING: [(&str, &[&str]); 3] =
+    [("inline_data_size", &["16384"]), ("max_queue_size", &["128", "1024"]), ("mdts", &["0"])];
+
+pub(super) struct Port<'a> {
+    node: Node<'a>,
+    id: u32,
+    address: Value,
+    subsystems: HashSet<&'a str>,
+    ana_groups: HashSet<u32>,
+}
+
+pub(super) fn read<'a>(
+    root: &Node<'a>,
+    nqns: &HashSet<&str>,
+    notices: &mut Vec<String>,
+) -> Result<Vec<Port<'a>>, Error> {
+    let mut ports = Vec::new();
+    for node in root.objects("ports", &KEYS)? {
+        let id = node.number("portid")?.ok_or_else(|| node.missing("portid"))?;
+        let node = node.named(root, format_args!("port {id}"));
+        let address = address(&node.group("addr", &ADDRESS)?)?;
+        check_parameters(&node.group("param", &PARAMETERS)?, notices)?;
+        for referral in node.objects("referrals", &["name", "addr", "enable"])? {
+            if referral.flag("enable")? {
+                notices.push(referral.say("discovery does not list referrals"));
+            }
+        }
+        let subsystems = node.strings("subsystems")?;
+        if let Some(nqn) = subsystems.iter().find(|nqn| !nqns.contains(**nqn)) {
+            let nearest = nqns.iter().min_by_key(|known| (distance(known, nqn), **known));
+            let hint =
+                nearest.map(|known| format!("; did you mean {known:?}?")).unwrap_or_default();
+            return Err(node.error(format_args!("the file has no subsystem {nqn:?}{hint}")));
+        }
+        let (subsystems, ana_groups) = (subsystems.into_iter().collect(), ana_groups(&node)?);
+        ports.push(Port { node, id, address, subsystems, ana_groups });
+    }
+    Ok(ports)
+}
+
+/// No NQN is longer than this looks at.
+fn distance(a: &str, b: &str) -> usize {
+    strsim::levenshtein(a.get(..256).unwrap_or(a), b.get(..256).unwrap_or(b))
+}
+
+fn address(addr: &Node<'_>) -> Result<Value, Error> {
+    let required = |key| addr.text(key)?.ok_or_else(|| addr.missing(key));
+    let transport = required("trtype")?;
+    if !transport.eq_ignore_ascii_case("tcp") {
+        return Err(unsupported(addr, "trtype", &format!("the transport {transport:?}")));
+    }
+    for (key, plain) in [("treq", &["not specified", "not required"][..]), ("tsas", &["none"])] {
+        if let Some(text) = addr.text(key)?.filter(|text| !plain.contains(&text.as_str())) {
+            return Err(unsupported(addr, key, &format!("TLS ({text:?})")));
+        }
+    }
+    let family = match required("adrfam")?.to_ascii_lowercase().as_str() {
+        "ipv4" => "IPv4",
+        "ipv6" => "IPv6",
+        other => return Err(addr.error(format_args!("\"adrfam\" is {other:?}, not ipv4 or ipv6"))),
+    };
+    let (host, port) = (required("traddr")?, required("trsvcid")?);
+    Ok(json!({"trtype": "tcp", "adrfam": family, "traddr": host, "trsvcid": port}))
+}
+
+fn check_parameters(param: &Node<'_>, notices: &mut Vec<String>) -> Result<(), Error> {
+    if param.flag("pi_enable")? {
+        return Err(unsupported(param, "pi_enable", "protection information"));
+    }
+    for (key, defaults) in TUNING {
+        if param.text(key)?.is_some_and(|text| text != "-1" && !defaults.contains(&text.as_str())) {
+            notices.push(param.say(format_args!("{key:?} is not carried over")));
+        }
+    }
+    Ok(())
+}
+
+/// The groups that are optimized here.
+fn ana_groups(port: &Node<'_>) -> Result<HashSet<u32>, Error> {
+    let mut optimized = HashSet::from([DEFAULT_ANA_GROUP]);
+    for group in port.objects("ana_groups", &["grpid", "ana"])? {
+        let id = group.number("grpid")?.ok_or_else(|| group.missing("grpid"))?;
+        let group = group.named(port, format_args!("ANA group {id}"));
+        let state = group.group("ana", &["state"])?.text("state")?;
+        match state.as_deref() {
+            None if id == DEFAULT_ANA_GROUP => {}
+            Some("optimized") => drop(optimized.insert(id)),
+            other => {
+                let state = format!("the ANA state {:?}", other.unwrap_or("inaccessible"));
+                return Err(unsupported(&group, "state", &state));
+            }
+        }
+    }
+    Ok(optimized)
+}
+
+impl Port<'_> {
+    pub(super) fn serves(&self, nqn: &str) -> bool {
+        self.subsystems.contains(nqn)
+    }
+
+    /// nvmet keeps hosts away from a group that the port does not list.
+    pub(super) fn check_access(&self, namespace: &Namespace<'_>) -> Result<(), Error> {
+        if self.ana_groups.contains(&namespace.ana_group) {
+            return Ok(());
+        }
+        let state = format!("the ANA state \"inaccessible\" on port {}", self.id);
+        Err(unsupported(&namespace.node, "ana_grpid", &state))
+    }
+
+    pub(super) fn listen(&self, nqn: &str) -> Entry {
+        let params = json!({"nqn": nqn, "listen_address": self.address});
+        self.node.call("nvmf_subsystem_add_listener", params)
+    }
+}

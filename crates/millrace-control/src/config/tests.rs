@@ -1,0 +1,215 @@
+use std::fs;
+
+use serde_json::json;
+
+use super::*;
+
+fn read(text: impl AsRef<[u8]>) -> Result<Vec<(String, Value, String)>, String> {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("tgt.json");
+    fs::write(&path, text).unwrap();
+    let short = |text: String| text.replace(&format!("{}/", dir.path().display()), "");
+    let config = Config::read(&path).map_err(|error| short(error.to_string()))?;
+    Ok(config.calls.into_iter().map(|call| (call.method, call.params, short(call.place))).collect())
+}
+
+#[test]
+fn spdks_sections_and_batches_become_calls_in_order() {
+    let text = "\u{feff}{\"note\": 1, \"subsystems\": [ // by hand\r
+        {\"subsystem\": \"vmd\", \"config\": null}, {\"subsystem\": \"nbd\", \"config\": []},\r
+        {\"subsystem\": \"nvmf\", \"config\": [{\"method\": \"a\"}, [], [\r
+            {\"params\": null, \"method\": \"b\"},\r
+            {\"method\": \"c\", \"params\": {\"listen_address\": {\"trsvcid\": 4420}}},\r
+        ]]}]}";
+    let expected = [
+        ("a", Value::Null, "tgt.json, nvmf entry 1"),
+        ("b", Value::Null, "tgt.json, nvmf entry 3, call 1"),
+        ("c", json!({"listen_address": {"trsvcid": "4420"}}), "tgt.json, nvmf entry 3, call 2"),
+    ];
+    let expected = expected.map(|(method, params, place)| (method.into(), params, place.into()));
+    assert_eq!(read(text).unwrap(), expected);
+    assert_eq!(read(r#"{"subsystem": "bdev", "config": [{"method": "a"}]}"#).unwrap()[0].0, "a");
+    assert_eq!(read(r#"{"subsystems": []}"#).unwrap(), []);
+}
+
+#[test]
+fn a_mistake_in_the_structure_is_named_with_its_place() {
+    let entry =
+        |entry| format!(r#"{{"subsystems": [{{"subsystem": "bdev", "config": [{entry}]}}]}}"#);
+    for (text, expected) in [
+        ("{\n  \"subsystems\": [}".into(), "tgt.json, line 2, column 18: unexpected close brace"),
+        (String::new(), "tgt.json, line 1, column 1: there is no JSON value"),
+        ("[]".into(), "tgt.json: expected an object, not a list"),
+        ("{}".into(), r#"tgt.json: the key "subsystems" is missing"#),
+        (r#"{"subsytems": []}"#.into(), r#"did you mean "subsystems"?"#),
+        (r#"{"subsystems": {}}"#.into(), r#""subsystems" must be a list, not an object"#),
+        (r#"{"subsystems": [{"subsystem": "a", "confg": []}]}"#.into(), r#"mean "config"?"#),
+        (r#"{"subsystems": [{"subsystem": "a"}]}"#.into(), r#"1: the key "config" is missing"#),
+        (entry(r#"{"method": "a", "param": {}}"#), r#"bdev entry 1: there is no key "param"; did"#),
+        (entry(r#"{"method": "a", "method": "b"}"#), r#"the key "method" is given twice"#),
+        (entry(r#"{"method": "a", "params": []}"#), r#""params" must be an object, not a list"#),
+        (entry(r#"{"params": {}}"#), r#"bdev entry 1: the key "method" is missing"#),
+        (entry("[[]]"), "bdev entry 1, call 1: expected an object, not a list"),
+    ] {
+        let message = read(&text).unwrap_err();
+        assert!(message.contains(expected), "{text}: {message}");
+    }
+}
+
+#[test]
+fn a_file_may_have_16_mib_and_must_exist() {
+    let mut text = br#"{"subsystems": []}"#.to_vec();
+    text.resize(json::MAX_LEN, b' ');
+    assert_eq!(read(&text).unwrap(), []);
+    text.push(b' ');
+    assert!(read(&text).unwrap_err().contains("over the limit of 16 MiB"));
+    let dir = tempfile::tempdir().unwrap();
+    let error = Config::read(dir.path().join("absent.json")).unwrap_err();
+    assert!(error.code() == -2 && error.to_string().contains("absent.json: No such file"));
+}
+
+const UUID: &str = "3f2c1f0e-7b1d-4c55-9a11-0d6c0e5a7001";
+
+/// With every key that nvmetcli saves. Nothing here opens the paths.
+fn saved_by_nvmetcli() -> Value {
+    json!({
+        "discovery": {"nqn": "nqn.2014-08.org.nvmexpress.discovery"},
+        "hosts": [{
+            "nqn": "hostnqn",
+            "dhchap": {"key": "", "ctrl_key": "", "hash": "hmac(sha256)", "dhgroup": "null"},
+        }],
+        "ports": [{
+            "portid": 1,
+            "addr": {
+                "adrfam": "ipv6", "traddr": "::1", "treq": "not specified", "trsvcid": 4420,
+                "trtype": "tcp", "tsas": "none",
+            },
+            "param": {"inline_data_size": "16384", "max_queue_size": "1024", "pi_enable": "0"},
+            "ana_groups": [{"grpid": 1, "ana": {"state": "optimized"}}],
+            "referrals": [],
+            "subsystems": ["testnqn"],
+        }],
+        "subsystems": [{
+            "nqn": "testnqn",
+            "allowed_hosts": ["hostnqn"],
+            "attr": {
+                "allow_any_host": "0", "cntlid_max": "99", "cntlid_min": "7", "firmware": "6.12.9",
+                "ieee_oui": "0x000000", "model": "Linux", "pi_enable": "0", "qid_max": "128",
+                "serial": "0123456789abcdef0123", "version": "1.3",
+            },
+            "passthru": [{"enable": 0, "device": {"path": "(null)"}, "clear_ids": 0}],
+            "namespaces": [
+                {
+                    "nsid": 2000, "enable": 1, "ana": {"grpid": "1"}, "ana_grpid": 1,
+                    "resv": {"enable": "0"},
+                    "device": {"path": "/dev/absent", "uuid": UUID, "nguid": uuid::Uuid::nil().to_string()},
+                },
+                {"nsid": 3, "enable": 0, "device": {"path": "(null)"}},
+            ],
+        }],
+    })
+}
+
+fn import(root: &Value) -> Result<nvmet::Import, String> {
+    assert!(is_nvmetcli(root));
+    nvmet::import(&Node::new(root, "nvmet.json".into()).unwrap()).map_err(|error| error.to_string())
+}
+
+fn with(pointer: &str, value: Value) -> Value {
+    let mut root = saved_by_nvmetcli();
+    let (parent, key) = pointer.rsplit_once('/').unwrap();
+    root.pointer_mut(parent).unwrap()[key] = value;
+    root
+}
+
+#[test]
+fn nvmets_target_becomes_calls_that_keep_what_hosts_see() {
+    let import = import(&saved_by_nvmetcli()).unwrap();
+    let calls: Vec<_> = import.calls.iter().map(|call| json!([call.method, call.params])).collect();
+    let expected = json!([
+        ["nvmf_create_transport", {"trtype": "tcp"}],
+        ["nvmf_create_subsystem", {
+            "nqn": "testnqn", "lenient_nqn": true, "allow_any_host": false, "max_namespaces": 2000,
+            "serial_number": "0123456789abcdef0123", "model_number": "Linux",
+            "firmware_revision": "6.12.9", "min_cntlid": 7, "max_cntlid": 99,
+        }],
+        ["nvmf_subsystem_add_host", {"nqn": "testnqn", "host": "hostnqn", "lenient_nqn": true}],
+        ["millrace_disk_create", {"name": "testnqnn2000", "disk": "file:/dev/absent"}],
+        ["nvmf_subsystem_add_ns", {"nqn": "testnqn", "namespace": {
+            "bdev_name": "testnqnn2000", "nsid": 2000, "uuid": UUID, "nguid": "0".repeat(32),
+        }}],
+        ["nvmf_subsystem_add_listener", {"nqn": "testnqn", "listen_address": {
+            "trtype": "tcp", "adrfam": "IPv6", "traddr": "::1", "trsvcid": "4420",
+        }}],
+    ]);
+    assert_eq!(Value::from(calls), expected);
+    let disabled =
+        "nvmet.json, subsystem \"testnqn\", namespace 3: it is disabled, so it is not served";
+    assert_eq!(import.notices, [disabled]);
+}
+
+#[test]
+fn what_guards_data_is_refused_by_name() {
+    let namespace = |key| format!("/subsystems/0/namespaces/0/{key}");
+    for (pointer, value, expected) in [
+        ("/hosts/0/dhchap/key".into(), json!("secret"), "\"key\" asks for DH-CHAP"),
+        ("/hosts/0/dhchap/ctrl_key".into(), json!("secret"), "\"ctrl_key\" asks for DH-CHAP"),
+        ("/ports/0/addr/treq".into(), json!("required"), "port 1, addr: \"treq\" asks for TLS"),
+        ("/ports/0/addr/tsas".into(), json!("tls1.3"), "\"tsas\" asks for TLS"),
+        ("/ports/0/addr/trtype".into(), json!("rdma"), "the transport \"rdma\""),
+        ("/ports/0/param/pi_enable".into(), json!("1"), "protection information"),
+        (
+            "/ports/0/ana_groups/0/ana/state".into(),
+            json!("non-optimized"),
+            "state \"non-optimized\"",
+        ),
+        ("/subsystems/0/attr/pi_enable".into(), json!(1), "protection information"),
+        ("/subsystems/0/passthru/0/enable".into(), json!(1), "passthrough"),
+        (namespace("resv/enable"), json!("1"), "reservations"),
+        (namespace("ana_grpid"), json!(2), "\"inaccessible\" on port 1"),
+        ("/subsystems/0/attr/allow_any_host".into(), json!("1"), "both allow_any_host and allowed"),
+        ("/subsystems/0/attr/allow_any_host".into(), json!("2"), "must be 0 or 1"),
+        ("/subsystems/0/attr/encrypt".into(), json!("1"), "there is no key \"encrypt\""),
+        ("/subsystems/0/alowed_hosts".into(), json!([]), "did you mean \"allowed_hosts\"?"),
+        ("/ports/0/subsystems".into(), json!(["testnq"]), "did you mean \"testnqn\"?"),
+        (namespace("nsid"), json!(3), "namespace 3: it is given twice"),
+        (namespace("nsid"), json!(0), "an NSID is from 1"),
+        (namespace("device/uuid"), json!("12"), "\"uuid\" must be 32 hexadecimal digits"),
+    ] {
+        let message = import(&with(&pointer, value)).unwrap_err();
+        assert!(message.contains(expected) && !message.contains("secret"), "{pointer}: {message}");
+    }
+}
+
+#[test]
+fn what_is_left_out_is_reported() {
+    for (pointer, value, expected) in [
+        ("/discovery/nqn", json!("mine"), "not as \"mine\""),
+        ("/ports/0/param/inline_data_size", json!("0"), "\"inline_data_size\" is not carried"),
+        ("/ports/0/referrals", json!([{"name": "a", "enable": 1}]), "does not list referrals"),
+        ("/subsystems/0/attr/ieee_oui", json!("0x00a098"), "\"ieee_oui\" is not carried"),
+        ("/subsystems/0/namespaces/0/device/path", json!("/absent/a.img"), "blocks of 4096 bytes"),
+    ] {
+        let notices = import(&with(pointer, value)).unwrap().notices;
+        assert!(notices.iter().any(|notice| notice.contains(expected)), "{notices:?}");
+    }
+}
+
+#[test]
+fn a_file_gets_its_inodes_block_size_and_may_back_two_namespaces() {
+    let dir = tempfile::tempdir().unwrap();
+    let (once, twice) = (dir.path().join("a?b.img"), dir.path().join("twice.img"));
+    for path in [&once, &twice] {
+        fs::write(path, []).unwrap();
+    }
+    let namespaces = [&once, &twice, &twice].into_iter().zip(1..);
+    let namespaces = namespaces
+        .map(|(path, nsid): (_, u32)| json!({"nsid": nsid, "enable": 1, "device": {"path": path}}));
+    let calls = import(&with("/subsystems/0/namespaces", namespaces.collect())).unwrap().calls;
+    let disks: Vec<_> = calls.iter().filter_map(|call| call.params["disk"].as_str()).collect();
+    let (path, block_size) = disks[0].split_once("?block_size=").unwrap();
+    assert_eq!(path, format!("file:{}", once.display()));
+    assert!(["512", "1024", "2048", "4096"].contains(&block_size), "{block_size}");
+    assert!(disks[1..].iter().all(|disk| disk.contains("&shared&uuid=")));
+    assert_ne!(disks[1], disks[2]);
+}

@@ -1,0 +1,211 @@
+//! The table of methods, and what each is given.
+//!
+//! A method that changes something reads its parameters, gets hold of whatever may be slow or fail,
+//! takes its [`turn`](Call::turn), checks, saves and applies. What it has to apply before it saves,
+//! it undoes if saving fails.
+
+mod describe;
+pub(crate) mod disks;
+mod framework;
+mod hosts;
+pub(crate) mod listeners;
+mod log;
+mod namespaces;
+mod observe;
+mod qos;
+pub(crate) mod remote;
+mod removal;
+mod subsystems;
+pub(crate) mod transport;
+mod tuning;
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::sync::MutexGuard;
+use tokio::time::{Instant, timeout_at};
+
+use crate::control::{Control, Stage};
+use crate::error::{Error, Kind, nearest};
+use crate::params::Params;
+use crate::record::{self, Edit, Record};
+
+/// SPDK's client waits for 60 seconds.
+pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
+
+const TABLES: &[&[Method]] = &[
+    framework::METHODS,
+    tuning::METHODS,
+    log::METHODS,
+    disks::METHODS,
+    removal::METHODS,
+    describe::METHODS,
+    qos::METHODS,
+    remote::METHODS,
+    transport::METHODS,
+    subsystems::METHODS,
+    hosts::METHODS,
+    namespaces::METHODS,
+    listeners::METHODS,
+    observe::METHODS,
+];
+
+/// Names from before SPDK 19.10, and today's.
+const ALIASES: &[(&str, &str)] = &[
+    ("construct_malloc_bdev", "bdev_malloc_create"),
+    ("construct_null_bdev", "bdev_null_create"),
+    ("construct_nvme_bdev", "bdev_nvme_attach_controller"),
+    ("nvmf_subsystem_create", "nvmf_create_subsystem"),
+];
+
+/// When a method may be called: before `framework_start_init`, after it, or at either time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Startup,
+    Runtime,
+    Any,
+}
+
+pub(crate) type Reply = Pin<Box<dyn Future<Output = Result<Value, Error>> + Send>>;
+
+pub(crate) struct Method {
+    pub(crate) name: &'static str,
+    pub(crate) phase: Phase,
+    body: fn(Call) -> Reply,
+}
+
+macro_rules! method {
+    ($name:literal, $phase:ident, $body:expr) => {
+        $crate::methods::Method {
+            name: $name,
+            phase: $crate::methods::Phase::$phase,
+            body: |call| Box::pin($body(call)),
+        }
+    };
+}
+use method;
+
+fn all() -> impl Iterator<Item = &'static Method> {
+    TABLES.iter().copied().flatten()
+}
+
+pub(crate) fn find(name: &str) -> Result<&'static Method, Error> {
+    let current = ALIASES.iter().find(|(old, _)| *old == name).map_or(name, |(_, current)| current);
+    all().find(|method| method.name == current).ok_or_else(|| {
+        let hint = nearest(name, all().map(|method| method.name));
+        Kind::UNKNOWN_METHOD.because(format!("Millrace has no {name:?}{hint}"))
+    })
+}
+
+impl Method {
+    pub(crate) fn check_stage(&self, stage: Stage) -> Result<(), Error> {
+        let refusal = match (self.phase, stage) {
+            (_, Stage::Stopped) => "The target is stopping.",
+            (Phase::Startup, Stage::Running) => {
+                "Method may only be called before framework is initialized. Start tgt with --wait-for-rpc, and call it before framework_start_init."
+            }
+            (Phase::Runtime, Stage::Starting) => {
+                "Method may only be called after framework is initialized using framework_start_init RPC."
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::new(-1, refusal))
+    }
+
+    pub(crate) fn run(&self, control: &Control, params: Value, origin: Origin) -> Reply {
+        match Params::new(self.name, params) {
+            Ok(params) => {
+                let (control, deadline) = (control.clone(), Instant::now() + DEADLINE);
+                (self.body)(Call { control, params, method: self.name, origin, deadline })
+            }
+            Err(error) => Box::pin(std::future::ready(Err(error))),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Origin {
+    Rpc,
+    Config,
+    /// The record is there already. What cannot be opened is kept as missing, and retried.
+    Saved(Option<record::Pin>),
+}
+
+pub(crate) struct Call {
+    pub(crate) control: Control,
+    pub(crate) params: Params,
+    method: &'static str,
+    origin: Origin,
+    deadline: Instant,
+}
+
+impl Call {
+    fn is_restoring(&self) -> bool {
+        matches!(self.origin, Origin::Saved(_))
+    }
+
+    fn is_dry_run(&self) -> bool {
+        self.control.0.options.dry_run
+    }
+
+    fn saved_pin(&self) -> Option<record::Pin> {
+        match self.origin {
+            Origin::Saved(pin) => pin,
+            _ => None,
+        }
+    }
+
+    /// Gives `future` until the call's deadline.
+    async fn within<T>(&self, what: &str, future: impl Future<Output = T>) -> Result<T, Error> {
+        let late = |_| {
+            Kind::TIMED_OUT.because(format!("{what} took more than {} seconds", DEADLINE.as_secs()))
+        };
+        timeout_at(self.deadline, future).await.map_err(late)
+    }
+
+    /// Waits for earlier changes to finish, and keeps later ones out.
+    async fn turn(&self) -> Result<MutexGuard<'_, ()>, Error> {
+        let turn = self.within("an earlier call", self.control.0.changing.lock()).await?;
+        match self.control.stage() {
+            Stage::Stopped => Err(Error::new(-1, "The target is stopping.")),
+            _ => Ok(turn),
+        }
+    }
+
+    /// This call, as it would be replayed.
+    fn record(&self) -> Record {
+        Record { order: 0, method: self.method.into(), params: self.params.fields(), pin: None }
+    }
+
+    async fn save(&self, edits: impl Into<Vec<Edit>>) -> Result<(), Error> {
+        if self.is_restoring() { Ok(()) } else { self.control.save(edits.into()).await }
+    }
+
+    /// Ends a call that has removed something, once that has drained. Other calls go on meanwhile.
+    /// The change stands whatever the disks do, so being late is no failure.
+    async fn drain(
+        &self,
+        turn: MutexGuard<'_, ()>,
+        removal: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<Value, Error> {
+        let mut removal = Box::pin(removal);
+        // The first poll makes the change, which the next call must see.
+        if futures_lite::future::poll_once(&mut removal).await.is_none() {
+            drop(turn);
+            if timeout_at(self.deadline, tokio::spawn(removal)).await.is_err() {
+                tracing::warn!(
+                    method = self.method,
+                    "a disk has not finished its I/O; its name stays taken until it does"
+                );
+            }
+        }
+        Ok(true.into())
+    }
+
+    /// The `nqn` of a subsystem's method. There is only one target for `tgt_name` to name.
+    fn nqn(&mut self) -> Result<String, Error> {
+        self.params.only("tgt_name", "nvmf_tgt")?;
+        self.params.required("nqn")
+    }
+}

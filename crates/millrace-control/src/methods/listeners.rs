@@ -1,0 +1,232 @@
+//! Where subsystems listen. Those on one address share one socket, which closes with the last.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use nvme_spec::Nqn;
+use nvmf_target::{Listener, Subsystem};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::transport::Address;
+use super::{Call, Method, Origin, method, tuning};
+use crate::control::{Control, Stage};
+use crate::error::{Error, Kind};
+use crate::mend::{note, report_missing};
+use crate::record::key;
+use crate::state::{Port, State};
+
+pub(super) const METHODS: &[Method] = &[
+    method!("nvmf_subsystem_add_listener", Runtime, add),
+    method!("nvmf_subsystem_remove_listener", Runtime, remove),
+    method!("nvmf_subsystem_get_listeners", Runtime, get),
+];
+
+/// After SIGKILL, the kernel can hold the last target's port for a moment.
+const PORT_PATIENCE: Duration = Duration::from_secs(1);
+const PORT_RETRY: Duration = Duration::from_millis(10);
+
+impl State {
+    /// `None` for the discovery subsystem, which every listener serves anyway.
+    fn listening_subsystem(&mut self, nqn: &str) -> Result<Option<Subsystem>, Error> {
+        if nqn == Nqn::DISCOVERY.as_str() {
+            Ok(None)
+        } else {
+            Ok(Some(self.subsystem(nqn)?.live.clone()))
+        }
+    }
+
+    /// Takes `nqn` off `address`. The future waits for the socket to close, if it was the last there.
+    pub(super) fn stop_listening(
+        &mut self,
+        nqn: &str,
+        address: SocketAddr,
+    ) -> impl Future<Output = ()> + use<> {
+        let mut unused = None;
+        if let Some(port) = self.ports.get_mut(&address) {
+            port.users.remove(nqn);
+            if let (Some(subsystem), Ok(listener)) = (self.subsystems.get(nqn), &port.live) {
+                subsystem.live.remove_listener(listener);
+            }
+            if port.users.is_empty() {
+                unused = self.ports.remove(&address).and_then(|port| port.live.ok());
+            }
+        }
+        async {
+            if let Some(listener) = unused {
+                listener.close().await;
+            }
+        }
+    }
+}
+
+async fn read_address(call: &mut Call) -> Result<SocketAddr, Error> {
+    let mut fields = call.params.nested("listen_address")?;
+    let address = Address::read(&mut fields)?;
+    fields.finish()?;
+    call.params.finish()?;
+    call.within("resolving the address", address.resolve())
+        .await?
+        .map_err(|cause| fields.invalid("traddr", cause))
+}
+
+async fn add(mut call: Call) -> Result<Value, Error> {
+    let nqn = call.nqn()?;
+    call.params.refuse(&["secure_channel"], "TLS")?;
+    call.params.only("ana_state", "optimized")?;
+    tuning::check_plain_sockets(&mut call, "sock_impl")?;
+    let mut address = read_address(&mut call).await?;
+
+    let _turn = call.turn().await?;
+    let (subsystem, shared) = {
+        let mut state = call.control.state();
+        let subsystem = state.listening_subsystem(&nqn)?;
+        if state.transport.is_none() {
+            return Err(Kind::PARAMETERS
+                .because("there is no TCP transport yet; call nvmf_create_transport first"));
+        }
+        let port = state.ports.get(&address).filter(|_| address.port() != 0);
+        if port.is_some_and(|port| port.users.contains(&nqn)) {
+            return Err(Kind::PARAMETERS
+                .because(format!("a listener of {nqn:?} on {address} already exists")));
+        }
+        (subsystem, port.map(|port| port.live.clone()))
+    };
+    let is_new = shared.is_none();
+    let live = match shared {
+        Some(live) => live,
+        None if call.is_dry_run() => Err("this is only a check".into()),
+        None => {
+            let patience = if call.origin == Origin::Rpc { Duration::ZERO } else { PORT_PATIENCE };
+            bind(&call.control, address, subsystem.clone(), patience).await
+        }
+    };
+    match &live {
+        Ok(listener) => address = listener.address(),
+        Err(_) if call.is_dry_run() || !is_new => {}
+        Err(reason) if call.is_restoring() => {
+            report_missing("listener", &format!("tcp://{address}"), reason)
+        }
+        Err(reason) => return Err(Kind::PARAMETERS.because(reason)),
+    }
+    let mut record = call.record();
+    record.params["listen_address"] = Address::from(address).describe();
+    if let Err(error) = call.save([(key::listener(&nqn, address), Some(record))]).await {
+        if let (true, Ok(listener)) = (is_new, live) {
+            call.within("closing the listener", listener.close()).await?;
+        }
+        return Err(error);
+    }
+    if let (Some(subsystem), Ok(listener)) = (subsystem, &live) {
+        subsystem.add_listener(listener).map_err(|cause| Kind::INTERNAL.because(cause))?;
+    }
+    call.control
+        .state()
+        .ports
+        .entry(address)
+        .or_insert(Port { live, users: BTreeSet::new() })
+        .users
+        .insert(nqn);
+    Ok(true.into())
+}
+
+/// Listens on `address`. No host gets in before `subsystems` have the listener.
+async fn bind(
+    control: &Control,
+    address: SocketAddr,
+    subsystems: impl IntoIterator<Item = Subsystem>,
+    patience: Duration,
+) -> Result<Listener, String> {
+    let options =
+        control.state().transport.map(|transport| transport.listen_options()).unwrap_or_default();
+    let options =
+        control.0.options.advertised.into_iter().fold(options, nvmf_tcp::ListenOptions::advertise);
+    let (subsystems, give_up) = (Vec::from_iter(subsystems), Instant::now() + patience);
+    loop {
+        let (target, options, subsystems) =
+            (control.target().clone(), options.clone(), subsystems.clone());
+        let listen = move || async move {
+            let listener = nvmf_tcp::listen(&target, address, &options)?;
+            subsystems
+                .iter()
+                .try_for_each(|subsystem| subsystem.add_listener(&listener))
+                .map_err(io::Error::other)?;
+            Ok::<_, io::Error>(listener)
+        };
+        let error = match control.on_reactor(listen).await.map_err(|stopped| stopped.to_string())? {
+            Ok(listener) => return Ok(listener),
+            Err(error) => error,
+        };
+        let remedy = match error.kind() {
+            io::ErrorKind::AddrInUse if Instant::now() < give_up => {
+                tokio::time::sleep(PORT_RETRY).await;
+                continue;
+            }
+            io::ErrorKind::AddrInUse => "stop the program that has it, or choose another port",
+            io::ErrorKind::PermissionDenied => "choose a port above 1023",
+            _ => "give an address of this machine",
+        };
+        return Err(format!("cannot listen on tcp://{address}: {error}; {remedy}"));
+    }
+}
+
+/// One more attempt at a missing listener.
+pub(crate) async fn retry(control: &Control, address: SocketAddr) {
+    let _changing = control.0.changing.lock().await;
+    let subsystems = {
+        let state = control.state();
+        let wanted = state
+            .ports
+            .get(&address)
+            .filter(|port| port.live.is_err() && control.stage() != Stage::Stopped);
+        let Some(port) = wanted else { return };
+        Vec::from_iter(
+            port.users.iter().filter_map(|nqn| Some(state.subsystems.get(nqn)?.live.clone())),
+        )
+    };
+    let outcome = bind(control, address, subsystems, Duration::ZERO).await;
+    if let Some(port) = control.state().ports.get_mut(&address) {
+        note("listener", &format!("tcp://{address}"), &mut port.live, outcome);
+    }
+}
+
+async fn remove(mut call: Call) -> Result<Value, Error> {
+    let nqn = call.nqn()?;
+    let address = read_address(&mut call).await?;
+    let turn = call.turn().await?;
+    {
+        let mut state = call.control.state();
+        state.listening_subsystem(&nqn)?;
+        if !state.addresses_of(&nqn).any(|own| own == address) {
+            return Err(Kind::PARAMETERS.because(format!("{nqn:?} does not listen on {address}")));
+        }
+    }
+    call.save([(key::listener(&nqn, address), None)]).await?;
+    let closed = call.control.state().stop_listening(&nqn, address);
+    call.drain(turn, closed).await
+}
+
+/// Hosts are told of no asymmetry, so to them every path is optimized.
+async fn get(mut call: Call) -> Result<Value, Error> {
+    let nqn = call.nqn()?;
+    call.params.finish()?;
+    let mut state = call.control.state();
+    state.listening_subsystem(&nqn)?;
+    let groups = state
+        .subsystems
+        .get(&nqn)
+        .filter(|subsystem| subsystem.ana_reporting)
+        .map(|subsystem| subsystem.max_nsid);
+    let describe = |address| {
+        let mut listener = json!({"address": Address::from(address).describe()});
+        if let Some(groups) = groups {
+            listener["ana_states"] = (1..=groups)
+                .map(|group| json!({"ana_group": group, "ana_state": "optimized"}))
+                .collect();
+        }
+        listener
+    };
+    Ok(state.addresses_of(&nqn).map(describe).collect())
+}

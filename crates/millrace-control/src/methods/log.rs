@@ -1,0 +1,5 @@
+//! Methods about log.
+
+use super::Method;
+
+pub(super) const METHODS: &[Method] = &[];

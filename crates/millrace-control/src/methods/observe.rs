@@ -1,0 +1,5 @@
+//! Methods about observe.
+
+use super::Method;
+
+pub(super) const METHODS: &[Method] = &[];

@@ -1,0 +1,76 @@
+//! Deleting disks, with whatever serves or limits them.
+
+use futures_lite::future::zip;
+use serde_json::Value;
+
+use super::{Call, Method, method};
+use crate::error::{Error, Kind};
+use crate::record::{Edit, key};
+use crate::state::{Product, Source, State};
+
+pub(super) const METHODS: &[Method] = &[
+    method!("bdev_malloc_delete", Runtime, |call| delete(call, Some(Product::Malloc))),
+    method!("bdev_null_delete", Runtime, |call| delete(call, Some(Product::Null))),
+    method!("bdev_aio_delete", Runtime, |call| delete(call, Some(Product::Aio))),
+    method!("bdev_uring_delete", Runtime, |call| delete(call, Some(Product::Uring))),
+    method!("millrace_disk_delete", Runtime, |call| delete(call, None)),
+];
+
+async fn delete(mut call: Call, only: Option<Product>) -> Result<Value, Error> {
+    let name: String = call.params.required("name")?;
+    call.params.finish()?;
+    let turn = call.turn().await?;
+    let (name, edits) = {
+        let state = call.control.state();
+        let (name, entry) = state.disk(&name, Kind::NO_DEVICE)?;
+        let remedy = match &entry.source {
+            Source::Namespace { .. } => Some("bdev_nvme_detach_controller"),
+            Source::Spelled { product, .. } => {
+                only.is_some_and(|only| only != *product).then_some("millrace_disk_delete")
+            }
+        };
+        if let Some(remedy) = remedy {
+            return Err(
+                Kind::NO_DEVICE.because(format!("disk {name:?} is of another kind; use {remedy}"))
+            );
+        }
+        (name.clone(), state.disk_deletion(name))
+    };
+    call.save(edits).await?;
+    let removal = call.control.state().delete_disk(&name);
+    call.drain(turn, removal).await
+}
+
+impl State {
+    pub(super) fn disk_deletion(&self, name: &str) -> Vec<Edit> {
+        let export = self.exports.get(name).map(|(nqn, nsid)| key::namespace(nqn, *nsid));
+        export.iter().chain([&key::disk(name)]).flat_map(|key| self.records.deletion(key)).collect()
+    }
+
+    /// Applies [`disk_deletion`](Self::disk_deletion). The future waits for the disk's I/O to end.
+    pub(super) fn delete_disk(&mut self, name: &str) -> impl Future<Output = ()> + use<> {
+        // Scripts rely on this being allowed, but it takes a disk from under its hosts.
+        let (nqn, nsid) = self.exports.get(name).cloned().unwrap_or_default();
+        if !nqn.is_empty() {
+            tracing::warn!(
+                disk = name,
+                subsystem = nqn,
+                nsid,
+                "deleting a disk that is being served"
+            );
+        }
+        let unexported = self.unexport(&nqn, nsid);
+        self.limits.remove(name);
+        let is_open = self.disks.remove(name).is_some_and(|entry| entry.live.is_ok());
+        let (registry, name) = (self.registry.clone(), name.to_owned());
+        async move {
+            let closed = async {
+                if is_open {
+                    // It may have been lost, and closed, a moment ago.
+                    let _ = registry.remove(&name).await;
+                }
+            };
+            zip(unexported, closed).await;
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The transport's options, and addresses as SPDK writes them.
+
+use std::net::{IpAddr, SocketAddr};
+
+use millrace::internal::ListenerSpec;
+use nvmf_tcp::ListenOptions;
+use serde_json::{Value, json};
+
+use super::{Call, Method, method};
+use crate::error::{Error, Kind};
+use crate::params::Params;
+use crate::record::key;
+
+pub(super) const METHODS: &[Method] = &[
+    method!("nvmf_create_transport", Runtime, create),
+    method!("nvmf_get_transports", Runtime, get),
+];
+
+const DEFAULT_PORT: u16 = 4420;
+
+/// The limits in effect on every TCP listener.
+#[derive(Clone, Copy)]
+pub(crate) struct Transport {
+    queue_depth: u16,
+    admin_queue_depth: u16,
+    io_queues: u16,
+    max_transfer: u32,
+    in_capsule_len: u32,
+}
+
+impl Transport {
+    pub(super) fn listen_options(self) -> ListenOptions {
+        ListenOptions::new()
+            .max_queue_depth(self.queue_depth)
+            .max_admin_queue_depth(self.admin_queue_depth)
+            .max_io_queues(self.io_queues)
+            .max_transfer(self.max_transfer as usize)
+            .in_capsule_len(self.in_capsule_len as usize)
+    }
+}
+
+async fn create(mut call: Call) -> Result<Value, Error> {
+    let params = &mut call.params;
+    let trtype: String = params.required("trtype")?;
+    if !trtype.eq_ignore_ascii_case("tcp") {
+        return Err(Kind(Kind::INTERNAL.0, "Failed to create transport")
+            .because(format!("this build has only TCP, not {trtype:?}")));
+    }
+    // Each defaults to the most that the target can do.
+    let mut limit = |key, least: u32, most: u32| {
+        Ok::<_, Error>(
+            params
+                .optional::<u32>(key)?
+                .filter(|&value| value > 0 || least == 0)
+                .map_or(most, |value| value.clamp(least, most)),
+        )
+    };
+    let transport = Transport {
+        queue_depth: limit("max_queue_depth", 2, 1024)? as u16,
+        admin_queue_depth: limit("max_aq_depth", 32, 256)? as u16,
+        // The older parameter counts the admin queue too.
+        io_queues: limit("max_io_qpairs_per_ctrlr", 1, 128)?
+            .min(limit("max_qpairs_per_ctrlr", 2, 129)? - 1) as u16,
+        max_transfer: 1 << limit("max_io_size", 8192, 4 << 20)?.ilog2(),
+        in_capsule_len: limit("in_capsule_data_size", 0, 16 << 10)? / 16 * 16,
+    };
+    params.only("tgt_name", "nvmf_tgt")?;
+    params.refuse(&["dif_insert_or_strip"], "protection information")?;
+    params.refuse(&["masked_oncs", "masked_fuses"], "withholding commands from hosts")?;
+    params.tuning(&[
+        "io_unit_size",
+        "num_shared_buffers",
+        "buf_cache_size",
+        "iobuf_small_cache_size",
+        "iobuf_large_cache_size",
+    ]);
+    params.tuning(&[
+        "abort_timeout_sec",
+        "acceptor_poll_rate",
+        "ack_timeout",
+        "kas",
+        "min_kato",
+        "zcopy",
+        "disable_command_passthru",
+    ]);
+    params.tuning(&["c2h_success", "sock_priority", "control_msg_num"]);
+    // Clients send the options of other transports too.
+    params.tuning(&[
+        "no_srq",
+        "max_srq_depth",
+        "num_cqe",
+        "no_wr_batching",
+        "acceptor_backlog",
+        "data_wr_pool_size",
+    ]);
+    params.tuning(&["disable_mappable_bar0", "disable_adaptive_irq", "disable_shadow_doorbells"]);
+    params.finish()?;
+
+    let _turn = call.turn().await?;
+    if call.control.state().transport.is_some() {
+        return Err(Error::new(
+            Kind::INTERNAL.0,
+            format!("Transport type '{trtype}' already exists"),
+        ));
+    }
+    call.save([(key::transport(), Some(call.record()))]).await?;
+    call.control.state().transport = Some(transport);
+    Ok(true.into())
+}
+
+/// What is in effect, whatever was asked for.
+async fn get(mut call: Call) -> Result<Value, Error> {
+    let trtype: Option<String> = call.params.optional("trtype")?;
+    call.params.only("tgt_name", "nvmf_tgt")?;
+    call.params.finish()?;
+    let transport = call
+        .control
+        .state()
+        .transport
+        .filter(|_| trtype.as_ref().is_none_or(|name| name.eq_ignore_ascii_case("tcp")));
+    if let (Some(trtype), None) = (trtype, transport) {
+        return Err(Kind::NO_DEVICE.because(format!("transport {trtype:?} has not been created")));
+    }
+    let describe = |transport: Transport| {
+        json!({
+            "trtype": "TCP",
+            "max_queue_depth": transport.queue_depth,
+            "max_io_qpairs_per_ctrlr": transport.io_queues,
+            "in_capsule_data_size": transport.in_capsule_len,
+            "max_io_size": transport.max_transfer,
+            "max_aq_depth": transport.admin_queue_depth,
+            "iobuf_small_cache_size": 0,
+            "iobuf_large_cache_size": 0,
+            "dif_insert_or_strip": false,
+            "zcopy": false,
+            "c2h_success": true,
+            "sock_priority": 0,
+            "abort_timeout_sec": 0,
+            "ack_timeout": 0,
+            "data_wr_pool_size": 0,
+            "disable_command_passthru": true,
+            "kas": 1,
+            "min_kato": 0,
+        })
+    };
+    Ok(transport.into_iter().map(describe).collect())
+}
+
+/// The address in `trtype`, `adrfam`, `traddr` and `trsvcid`, before any name in it is resolved.
+#[derive(Clone)]
+pub(crate) struct Address {
+    host: String,
+    port: u16,
+}
+
+impl Address {
+    pub(super) fn read(params: &mut Params) -> Result<Self, Error> {
+        let trtype: String = params.required("trtype")?;
+        if !trtype.eq_ignore_ascii_case("tcp") {
+            return Err(
+                params.invalid("trtype", format!("this build has only TCP, not {trtype:?}"))
+            );
+        }
+        let traddr: String = params.required("traddr")?;
+        let host = traddr.trim_start_matches('[').trim_end_matches(']').to_owned();
+        let address = Self { host, port: params.port("trsvcid")?.unwrap_or(DEFAULT_PORT) };
+        address.spec().map_err(|cause| params.invalid("traddr", cause))?;
+        let family = params.optional::<String>("adrfam")?.map(|family| family.to_ascii_lowercase());
+        match (family.as_deref(), address.host.parse::<IpAddr>()) {
+            (Some("ipv4"), Ok(IpAddr::V6(_))) | (Some("ipv6"), Ok(IpAddr::V4(_))) => {
+                Err(params.invalid("adrfam", format!("{traddr} is of the other family")))
+            }
+            (None | Some("ipv4" | "ipv6"), _) => Ok(address),
+            (Some(other), _) => {
+                Err(params.invalid("adrfam", format!("{other:?} is neither IPv4 nor IPv6")))
+            }
+        }
+    }
+
+    fn spec(&self) -> Result<ListenerSpec, millrace::ParseError> {
+        let Self { host, port } = self;
+        if host.contains(':') {
+            format!("tcp://[{host}]:{port}")
+        } else {
+            format!("tcp://{host}:{port}")
+        }
+        .parse()
+    }
+
+    pub(super) async fn resolve(&self) -> std::io::Result<SocketAddr> {
+        if let Ok(ip) = self.host.parse() {
+            return Ok(SocketAddr::new(ip, self.port));
+        }
+        let spec = self.spec()?;
+        reactor_runtime::spawn_blocking(move || spec.resolve()).await?
+    }
+
+    pub(super) fn describe(&self) -> Value {
+        let adrfam = if self.host.contains(':') { "IPv6" } else { "IPv4" };
+        json!({"trtype": "TCP", "adrfam": adrfam, "traddr": self.host, "trsvcid": self.port.to_string()})
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        let host = match address {
+            SocketAddr::V6(scoped) if scoped.scope_id() != 0 => {
+                format!("{}%{}", scoped.ip(), scoped.scope_id())
+            }
+            _ => address.ip().to_string(),
+        };
+        Self { host, port: address.port() }
+    }
+}

@@ -1,0 +1,153 @@
+//! The configuration as the calls that would make it again. This is what a state directory holds,
+//! so **keys and fields here are a stored format**.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use bdev_core::Disk;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use uuid::Uuid;
+
+use crate::store::Key;
+
+/// The call that made one object, with its defaults and relative paths resolved.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Record {
+    /// An object is made after whatever it refers to, so this is an order to replay in.
+    pub(crate) order: u64,
+    pub(crate) method: String,
+    pub(crate) params: Map<String, Value>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) pin: Option<Pin>,
+}
+
+/// What a disk was when it was configured. Names of devices move, and files are replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Pin {
+    /// What hosts know it by.
+    pub(crate) uuid: Uuid,
+    /// What the backing itself says, if it has an identity.
+    pub(crate) backing: Option<Uuid>,
+    pub(crate) block_size: u32,
+}
+
+impl Pin {
+    pub(crate) fn of(disk: &Disk) -> Self {
+        let backing = bdev_core::internal::backing_identity(disk).map(|identity| identity.uuid);
+        Self { uuid: disk.identity().uuid, backing, block_size: disk.info().block_size }
+    }
+
+    /// Why `disk` is not what was pinned, if it is not.
+    pub(crate) fn check(&self, disk: &Disk) -> Result<(), String> {
+        let now = Self::of(disk);
+        let fault = if now.block_size != self.block_size {
+            format!("its block size is now {}, not {}", now.block_size, self.block_size)
+        } else if self.backing.is_some() && now.backing != self.backing {
+            "another file, device or namespace is now in its place".into()
+        } else {
+            return Ok(());
+        };
+        Err(format!("{fault}; if that is intended, call millrace_disk_accept"))
+    }
+}
+
+/// An object's key starts with the key of whatever it is part of.
+pub(crate) mod key {
+    use super::{Key, SocketAddr};
+
+    fn of(parts: &[&str]) -> Key {
+        parts.iter().map(|&part| part.into()).collect()
+    }
+
+    pub(crate) fn setting(method: &str, of_what: &str) -> Key {
+        of(&["setting", method, of_what])
+    }
+
+    pub(crate) fn transport() -> Key {
+        of(&["transport", "tcp"])
+    }
+
+    pub(crate) fn controller(name: &str) -> Key {
+        of(&["controller", name])
+    }
+
+    pub(crate) fn disk(name: &str) -> Key {
+        of(&["disk", name])
+    }
+
+    pub(crate) fn limits(disk: &str) -> Key {
+        of(&["disk", disk, "limits"])
+    }
+
+    pub(crate) fn subsystem(nqn: &str) -> Key {
+        of(&["subsystem", nqn])
+    }
+
+    pub(crate) fn host(nqn: &str, host: &str) -> Key {
+        of(&["subsystem", nqn, "host", host])
+    }
+
+    pub(crate) fn listener(nqn: &str, address: SocketAddr) -> Key {
+        of(&["subsystem", nqn, "listener", &address.to_string()])
+    }
+
+    pub(crate) fn namespace(nqn: &str, nsid: u32) -> Key {
+        of(&["subsystem", nqn, "namespace", &nsid.to_string()])
+    }
+
+    pub(crate) fn viewer(nqn: &str, nsid: u32, host: &str) -> Key {
+        of(&["subsystem", nqn, "namespace", &nsid.to_string(), "host", host])
+    }
+}
+
+/// A record to put under a key, or `None` to delete what is there.
+pub(crate) type Edit = (Key, Option<Record>);
+
+#[derive(Default)]
+pub(crate) struct Records {
+    all: BTreeMap<Key, Record>,
+    next_order: u64,
+}
+
+impl Records {
+    pub(crate) fn get(&self, key: &Key) -> Option<&Record> {
+        self.all.get(key)
+    }
+
+    pub(crate) fn in_order(&self) -> Vec<(&Key, &Record)> {
+        let mut records = Vec::from_iter(&self.all);
+        records.sort_by_key(|(_, record)| record.order);
+        records
+    }
+
+    /// The edits that delete the object at `key` and its parts.
+    pub(crate) fn deletion(&self, key: &Key) -> Vec<Edit> {
+        let within = self.all.range(key.clone()..).take_while(|(own, _)| own.starts_with(key));
+        within.map(|(own, _)| (own.clone(), None)).collect()
+    }
+
+    /// New records go last, and changed ones keep their place.
+    pub(crate) fn number(&mut self, edits: &mut [Edit]) {
+        for (key, record) in
+            edits.iter_mut().filter_map(|(key, record)| Some((key, record.as_mut()?)))
+        {
+            record.order = self.all.get(key).map_or(self.next_order, |old| old.order);
+            self.next_order += 1;
+        }
+    }
+
+    pub(crate) fn apply(&mut self, edits: impl IntoIterator<Item = Edit>) {
+        for (key, record) in edits {
+            match record {
+                Some(record) => {
+                    self.next_order = self.next_order.max(record.order.saturating_add(1));
+                    self.all.insert(key, record)
+                }
+                None => self.all.remove(&key),
+            };
+        }
+    }
+}

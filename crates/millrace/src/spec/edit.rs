@@ -1,0 +1,104 @@
+//! Looking into spellings and rewriting them, for a control plane that saves them.
+
+use std::io;
+use std::path::Path;
+
+use bdev_core::FileEngine;
+
+use super::{DiskSpec, Options, Source, options};
+
+/// The file or device that `spec` names, if it does.
+pub fn path(spec: &DiskSpec) -> Option<&Path> {
+    match &spec.source {
+        Source::File(path) => Some(path),
+        _ => None,
+    }
+}
+
+/// The `block_size` option, as typed.
+pub fn block_size(spec: &DiskSpec) -> Option<u32> {
+    spec.options.block_size
+}
+
+/// Whether it says `engine=aio`.
+pub fn uses_aio(spec: &DiskSpec) -> bool {
+    spec.options.engine == Some(FileEngine::Aio)
+}
+
+/// `spelling` with the option `name` set to `value`, or without it.
+pub fn with_option(spelling: &str, name: &str, value: Option<&str>) -> String {
+    let (disk, query) = spelling.rsplit_once('?').unwrap_or((spelling, ""));
+    let pairs = options::pairs(query)
+        .filter(|(own, _)| *own != name)
+        .chain(value.map(|value| (name, Some(value))));
+    let pairs =
+        pairs.map(|(name, value)| value.map_or(name.into(), |value| format!("{name}={value}")));
+    match Vec::from_iter(pairs).join("&") {
+        query if query.is_empty() && !disk.contains('?') => disk.into(),
+        query => format!("{disk}?{query}"),
+    }
+}
+
+/// `path` from the root. Links stay, since names such as those in `/dev/disk/by-id` are the stable ones.
+pub fn absolute(path: impl AsRef<Path>) -> io::Result<String> {
+    let not_text = |_| {
+        io::Error::new(io::ErrorKind::InvalidInput, "the working directory's name is not UTF-8")
+    };
+    std::path::absolute(path)?.into_os_string().into_string().map_err(not_text)
+}
+
+/// A spelling for opening the same disk again: from any directory, and without creating a blank file
+/// in place of a lost one. `moved` replaces its path.
+pub fn lasting(spec: &DiskSpec, moved: Option<&str>) -> io::Result<String> {
+    match (path(spec), moved) {
+        (None, None) => Ok(spec.text.clone()),
+        (None, Some(_)) => Err(io::Error::new(io::ErrorKind::InvalidInput, "the disk has no file")),
+        (Some(own), _) => {
+            let query = spec.text.rsplit_once('?').map_or("", |(_, query)| query);
+            Ok(with_option(
+                &format!("file:{}?{query}", absolute(moved.map_or(own, Path::new))?),
+                "size",
+                None,
+            ))
+        }
+    }
+}
+
+/// A null disk with `spec`'s identifiers, to check a configuration with.
+pub fn stand_in(spec: &DiskSpec) -> DiskSpec {
+    let source = match spec.source {
+        Source::Malloc(size) | Source::Null(size) => Source::Null(size),
+        _ => Source::Null(1 << 20),
+    };
+    DiskSpec {
+        source,
+        options: Options { size: None, ..spec.options.clone() },
+        text: spec.text.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lasting_spelling_is_absolute_and_creates_nothing() {
+        let here = std::env::current_dir().unwrap().display().to_string();
+        for (typed, moved, kept) in [
+            ("a.img?size=1G&shared", None, format!("file:{here}/a.img?shared")),
+            ("file:/x/a?b?size=1G", None, "file:/x/a?b?".into()),
+            ("/x/a?read_only", Some("/y/b"), "file:/y/b?read_only".into()),
+            ("malloc:1G", None, "malloc:1G".into()),
+        ] {
+            assert_eq!(lasting(&typed.parse().unwrap(), moved).unwrap(), kept);
+        }
+    }
+
+    #[test]
+    fn an_option_is_replaced_not_repeated() {
+        assert_eq!(
+            with_option("null:1G?nsid=1&read_only", "nsid", Some("2")),
+            "null:1G?read_only&nsid=2"
+        );
+    }
+}
