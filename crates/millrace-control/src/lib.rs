@@ -27,24 +27,39 @@ mod config;
 mod control;
 mod error;
 mod json;
+mod logging;
 mod mend;
 mod methods;
+mod metrics;
+mod outline;
 mod params;
 mod record;
 mod rpc;
 mod start;
 mod state;
+mod status;
 mod store;
 
 pub use config::Config;
 pub use control::{Control, Options};
 pub use error::Error;
+pub use metrics::MetricsServer;
 pub use rpc::RpcServer;
 pub use start::check;
 
 /// For Millrace's own crates. Nothing here is covered by the compatibility promise.
 #[doc(hidden)]
 pub mod internal {
+    pub mod logging {
+        pub use crate::logging::{Format, init, printable, printable_json};
+    }
     pub use crate::json::parse_json;
+    pub use crate::outline::{Outline, SubsystemOutline, disks_only, outline};
     pub use crate::rpc::Client;
+    pub use crate::status::Status;
+
+    /// The parts of a [`Status`].
+    pub mod status {
+        pub use crate::status::*;
+    }
 }

@@ -1,0 +1,239 @@
+//! One snapshot of everything that an operator can see. `millrace_get_status` returns it, and the
+//! metrics are made from it.
+//!
+//! Counters only grow, so two snapshots give rates. Times are in nanoseconds. Names and messages may
+//! come from hosts, and so may hold control characters.
+
+mod gather;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::gather::nanos;
+
+/// Declares structures whose fields are all public, and that tolerate another version's fields.
+macro_rules! records {
+    ($($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default)]
+        #[allow(missing_docs, reason = "a field has a comment if its name does not say it")]
+        pub struct $name { $($(#[$doc])* pub $field: $type,)* }
+    )*};
+}
+
+records! {
+    /// A target at one moment.
+    Status {
+        version: String,
+        pid: u32,
+        uptime_ns: u64,
+        reactors: Vec<Reactor>,
+        /// `None` if every reactor is stalled.
+        pool: Option<Pool>,
+        /// Including those that have not finished Connect.
+        connections: usize,
+        disks: Vec<Disk>,
+        subsystems: Vec<Subsystem>,
+        missing: Vec<Missing>,
+        /// Connections that have ended, by reason.
+        disconnects: BTreeMap<String, u64>,
+        /// Connects and connections that were refused, by cause.
+        refusals: BTreeMap<String, u64>,
+        /// The oldest first.
+        oldest_commands: Vec<Command>,
+        /// The latest first.
+        recent_errors: Vec<RecentError>,
+    }
+
+    /// A thread that serves I/O. Others refer to it by its place in the list.
+    Reactor {
+        /// The core that it is pinned to.
+        core: Option<usize>,
+        thread_id: u32,
+        busy_ns: u64,
+        /// Polling without finding work.
+        idle_ns: u64,
+        asleep_ns: u64,
+        /// It did not answer in time, so its commands are not among the oldest.
+        stalled: bool,
+        admin_queues: usize,
+        io_queues: usize,
+        /// I/O commands that it has answered.
+        commands: u64,
+        /// Commands that have had to wait for a buffer.
+        buffer_waits: u64,
+    }
+
+    /// The memory for data, in bytes.
+    Pool {
+        budget: usize,
+        mapped: usize,
+        /// Held by buffers, or kept at hand by reactors.
+        in_use: usize,
+        /// How many requests wait for memory now.
+        waiters: usize,
+    }
+
+    /// A disk, and what it has done for all its users.
+    Disk {
+        name: String,
+        uuid: String,
+        block_size: u32,
+        blocks: u64,
+        read_only: bool,
+        claimed_by: Option<String>,
+        limits: Limits,
+        read: Operation,
+        write: Operation,
+        flush: Operation,
+        unmap: Operation,
+        write_zeroes: Operation,
+        compare: Operation,
+    }
+
+    /// The most that a disk may do in a second. Zero is no limit.
+    Limits {
+        ios: u64,
+        read_ios: u64,
+        write_ios: u64,
+        bytes: u64,
+        read_bytes: u64,
+        write_bytes: u64,
+    }
+
+    /// The counters of one kind of request.
+    Operation {
+        /// Those that succeeded.
+        count: u64,
+        /// What those covered.
+        bytes: u64,
+        errors: u64,
+        latency: Latency,
+    }
+
+    /// A histogram of how long requests took.
+    Latency {
+        /// With any that are beyond the last bucket.
+        count: u64,
+        total_ns: u64,
+        max_ns: u64,
+        /// Each bucket's upper bound, and how many fell in it alone. Empty while `count` is zero.
+        buckets: Vec<(u64, u64)>,
+    }
+
+    /// A subsystem, and what it has done for all hosts.
+    Subsystem {
+        nqn: String,
+        serial: String,
+        model: String,
+        /// If not, hosts are told to try again later.
+        available: bool,
+        allow_any_host: bool,
+        allowed_hosts: Vec<String>,
+        listeners: Vec<SocketAddr>,
+        namespaces: Vec<Namespace>,
+        /// Those that are connected, and those that left lately.
+        hosts: Vec<Host>,
+        traffic: Traffic,
+    }
+
+    /// A disk as hosts know it.
+    Namespace {
+        nsid: u32,
+        disk: String,
+        uuid: String,
+        /// The hosts that see it, if it is hidden from others.
+        visible_to: Option<Vec<String>>,
+    }
+
+    /// One host's dealings with one subsystem.
+    Host {
+        nqn: String,
+        /// Empty if it has left.
+        controllers: Vec<Controller>,
+        traffic: Traffic,
+    }
+
+    /// One association of a host with a subsystem.
+    Controller {
+        id: u16,
+        /// Where its first queue comes from, and where that arrives.
+        peer: Option<SocketAddr>,
+        local: Option<SocketAddr>,
+        io_queues: usize,
+    }
+
+    /// I/O commands, timed from their arrival to their response.
+    Traffic {
+        read: Operation,
+        write: Operation,
+        /// Flush, Compare, Write Zeroes and Dataset Management.
+        other: Operation,
+        in_flight: u64,
+        /// Commands that have had to wait for a buffer.
+        buffer_waits: u64,
+    }
+
+    /// Something that is configured but could not be opened, and is being retried.
+    Missing {
+        /// `disk`, `controller` or `listener`.
+        kind: String,
+        name: String,
+        reason: String,
+    }
+
+    /// An I/O command that has not been answered.
+    Command {
+        age_ns: u64,
+        subsystem: String,
+        host: String,
+        controller: u16,
+        queue: u16,
+        reactor: usize,
+        cid: u16,
+        opcode: String,
+        nsid: u32,
+        /// Zero, like `blocks`, for a command that has no range.
+        lba: u64,
+        blocks: u32,
+        /// What it waits for: `buffer`, `host` or `disk`.
+        waits_for: String,
+    }
+
+    /// Something that went wrong, once or several times.
+    RecentError {
+        /// Since it last happened.
+        age_ns: u64,
+        count: u64,
+        /// `command`, `connect` or `connection`.
+        kind: String,
+        subsystem: Option<String>,
+        host: Option<String>,
+        peer: Option<SocketAddr>,
+        message: String,
+    }
+}
+
+impl Disk {
+    /// Each kind of request, with its name.
+    pub fn operations(&self) -> [(&'static str, &Operation); 6] {
+        [
+            ("read", &self.read),
+            ("write", &self.write),
+            ("flush", &self.flush),
+            ("unmap", &self.unmap),
+            ("write_zeroes", &self.write_zeroes),
+            ("compare", &self.compare),
+        ]
+    }
+}
+
+impl Traffic {
+    /// Each kind of command, with its name.
+    pub fn operations(&self) -> [(&'static str, &Operation); 3] {
+        [("read", &self.read), ("write", &self.write), ("other", &self.other)]
+    }
+}
