@@ -11,7 +11,7 @@ use millrace::reactor::{CoreSet, Options, Placement, Runtime};
 use nvmf_target::{SubsystemOptions, Target};
 use nvmf_tcp::ListenOptions;
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 fn command(dir: &Path, args: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_bdevperf"));
@@ -196,4 +196,71 @@ fn a_signal_ends_the_run_with_a_report() {
         let report: Value = serde_json::from_slice(&output.stdout).unwrap();
         assert_eq!((&report["interrupted"], &report["errors"]), (&true.into(), &0.into()));
     }
+}
+
+/// A directory with `bdev.conf`, an SPDK configuration of these calls.
+fn configured(bdev: Value, nvmf: Value) -> tempfile::TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    let config = json!({"subsystems": [
+        {"subsystem": "bdev", "config": bdev},
+        {"subsystem": "nvmf", "config": nvmf},
+    ]});
+    fs::write(dir.path().join("bdev.conf"), config.to_string()).unwrap();
+    dir
+}
+
+fn call(method: &str, params: Value) -> Value {
+    json!({"method": method, "params": params})
+}
+
+#[test]
+fn a_configuration_gives_its_disks_and_limits_and_opens_no_listener() {
+    // Listening here would fail.
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port().to_string();
+    let address = json!({"trtype": "tcp", "traddr": "127.0.0.1", "trsvcid": port});
+    let nqn = "nqn.2026-12.com.example:unused";
+    let dir = configured(
+        json!([
+            call(
+                "bdev_malloc_create",
+                json!({"name": "Slow", "num_blocks": 2048, "block_size": 512})
+            ),
+            call(
+                "bdev_null_create",
+                json!({"name": "Fast", "num_blocks": 2048, "block_size": 512})
+            ),
+            call("bdev_set_qos_limit", json!({"name": "Slow", "rw_ios_per_sec": 1000})),
+        ]),
+        json!([
+            call("nvmf_create_transport", json!({"trtype": "tcp"})),
+            call("nvmf_create_subsystem", json!({"nqn": nqn})),
+            call("nvmf_subsystem_add_listener", json!({"nqn": nqn, "listen_address": address})),
+        ]),
+    );
+    let args = "-c bdev.conf -q 192 -o 4096 -w randrw -M 70 -t 0.2 --format json";
+    let started = std::time::Instant::now();
+    let (status, out, err) = bdevperf_in(dir.path(), args);
+    assert_eq!(status, 0, "{err}");
+    let report: Value = serde_json::from_str(&out).unwrap();
+    assert_eq!([&report["jobs"][0]["disk"], &report["jobs"][1]["disk"]], ["Slow", "Fast"]);
+    // A slow machine only lowers the count, and raises what is allowed.
+    let allowed = 1000.0 * (started.elapsed().as_secs_f64() + 1.0);
+    assert!((1.0..allowed).contains(&number(&report, "/jobs/0/requests")), "{report}");
+}
+
+#[test]
+fn a_configured_disk_is_probed_before_it_is_written_and_a_file_without_disks_is_refused() {
+    let aio =
+        call("bdev_aio_create", json!({"name": "Aio0", "filename": "d.img", "block_size": 512}));
+    let dir = configured(json!([aio]), json!([]));
+    let mut image = vec![0; 1 << 20];
+    image[..8].copy_from_slice(b"SPDKBLOB");
+    fs::write(dir.path().join("d.img"), &image).unwrap();
+    let (status, _, err) = bdevperf_in(dir.path(), "--json bdev.conf -w write -t 0.05");
+    assert!(status == 1 && err.contains("Aio0") && err.contains("--force"), "{err}");
+    assert!(fs::read(dir.path().join("d.img")).unwrap() == image);
+
+    let (status, _, err) = bdevperf_in(configured(json!([]), json!([])).path(), "-c bdev.conf");
+    assert!(status == 1 && err.contains("makes no disk"), "{err}");
 }

@@ -1,10 +1,16 @@
 //! The command line.
 
-use clap::{Parser, ValueEnum};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
 use millrace::DiskSpec;
 use millrace::internal::{ListenerSpec, parse_size};
+use millrace_control::internal::parse_json;
 use nvme_spec::{Nqn, ascii};
 use reactor_runtime::CoreSet;
+use serde_json::Value;
 
 const MIN_MEMORY: u64 = 1 << 20;
 
@@ -20,19 +26,77 @@ Examples:
     tgt --disk /dev/sdb --disk /dev/sdc --listen tcp://0.0.0.0:4420 -m '[0-3]' \\
         --allow-host nqn.2026-12.com.example:client
 
+  Check a configuration of SPDK's or nvmetcli's, then serve it:
+    tgt check tgt.json && tgt -c tgt.json
+
+  Start with nothing, and keep every change across restarts:
+    tgt --empty --state-dir /var/lib/millrace
+    tgt rpc bdev_aio_create '{\"name\": \"Aio0\", \"filename\": \"/srv/disk.img\"}'
+
+  Watch it:
+    tgt top
+
 Logs go to standard error, filtered by RUST_LOG. SIGINT and SIGTERM drain I/O, flush and exit.";
 
 /// Serves disks over NVMe/TCP.
 #[derive(Debug, Parser)]
 #[command(name = "tgt", version, after_help = EXAMPLES)]
+#[command(override_usage = "tgt [OPTIONS]\n       tgt [-r PATH] <COMMAND>")]
 pub(crate) struct Args {
+    #[command(subcommand)]
+    pub(crate) command: Option<Command>,
+
+    /// The JSON-RPC socket [default: /var/tmp/spdk.sock, or a private path if that is taken]
+    #[arg(short, long, value_name = "PATH", global = true)]
+    pub(crate) rpc_socket: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub(crate) process: Process,
+
+    #[command(flatten)]
+    pub(crate) subsystem: Subsystem,
+
+    #[command(flatten)]
+    pub(crate) spdk: Spdk,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Call a JSON-RPC method of a running target, and print its result
+    Rpc {
+        /// The method; rpc_get_methods lists them
+        method: String,
+        /// Its parameters, as an object
+        #[arg(value_name = "JSON", value_parser = parameters)]
+        params: Option<Value>,
+    },
+    /// Print what a running target serves, and what is wrong with it
+    Status {
+        /// How to print it
+        #[arg(long, value_enum, default_value = "text")]
+        format: Format,
+    },
+    /// Watch a running target's reactors, disks and hosts
+    Top,
+    /// Find the mistakes in a configuration file, without opening a disk or a socket
+    Check {
+        /// SPDK's or nvmetcli's JSON
+        file: PathBuf,
+    },
+}
+
+/// The flags that describe one subsystem. A file or a script describes its own, and a host list
+/// that did not apply to those would be a trap, so the two are never mixed.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "One subsystem, without -c or --empty")]
+pub(crate) struct Subsystem {
     /// A namespace, numbered from 1: malloc:SIZE, null:SIZE, a file, a block device or
-    /// tcp://HOST/NQN, with options after a ?
-    #[arg(long = "disk", value_name = "DISK", default_value = "malloc:1G")]
+    /// tcp://HOST/NQN, with options after a ? [default: malloc:1G]
+    #[arg(long = "disk", value_name = "DISK")]
     pub(crate) disks: Vec<DiskSpec>,
 
-    /// Where to listen; an IPv6 address goes in brackets
-    #[arg(long = "listen", value_name = "URL", default_value = "tcp://127.0.0.1:4420")]
+    /// Where to listen; an IPv6 address goes in brackets [default: tcp://127.0.0.1:4420]
+    #[arg(long = "listen", value_name = "URL")]
     pub(crate) listeners: Vec<ListenerSpec>,
 
     /// The subsystem's name [default: nqn.2026-12.local.millrace:disk0, and off loopback a suffix
@@ -48,11 +112,6 @@ pub(crate) struct Args {
     #[arg(long, value_parser = label::<40>)]
     pub(crate) model: Option<String>,
 
-    /// The address that discovery gives hosts [default: the listener's, or for a wildcard the one
-    /// that the host reached]
-    #[arg(long, value_name = "HOST")]
-    pub(crate) advertise: Option<String>,
-
     /// Admit this host (see its /etc/nvme/hostnqn), and no host that is not listed
     #[arg(long = "allow-host", value_name = "NQN")]
     pub(crate) hosts: Vec<Nqn>,
@@ -60,6 +119,45 @@ pub(crate) struct Args {
     /// Admit whoever can reach a listener
     #[arg(long, conflicts_with = "hosts")]
     pub(crate) allow_any_host: bool,
+}
+
+impl Subsystem {
+    pub(crate) fn is_described(&self) -> bool {
+        !(self.disks.is_empty() && self.listeners.is_empty() && self.hosts.is_empty())
+            || self.nqn.is_some()
+            || self.serial.is_some()
+            || self.model.is_some()
+            || self.allow_any_host
+    }
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "The target", group = ArgGroup::new("source"))]
+pub(crate) struct Process {
+    /// Serve what this file describes, in SPDK's or nvmetcli's JSON
+    #[arg(short, long, visible_alias = "json", value_name = "FILE", group = "source")]
+    pub(crate) config: Option<PathBuf>,
+
+    /// Start with nothing, to be configured over RPC
+    #[arg(long, group = "source")]
+    pub(crate) empty: bool,
+
+    /// Keep every change here, and restore it at start. Saved state wins over -c and --disk
+    #[arg(long, value_name = "DIR")]
+    pub(crate) state_dir: Option<PathBuf>,
+
+    /// Serve Prometheus metrics at http://HOST:PORT/metrics
+    #[arg(long, value_name = "HOST:PORT", value_parser = socket_address)]
+    pub(crate) metrics: Option<SocketAddr>,
+
+    /// How to write logs
+    #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
+    pub(crate) log_format: Format,
+
+    /// The address that discovery gives hosts [default: the listener's, or for a wildcard the one
+    /// that the host reached]
+    #[arg(long, value_name = "HOST")]
+    pub(crate) advertise: Option<String>,
 
     /// The cores to run on: 0x3 or [0,2-3] [default: the first allowed core]
     #[arg(short = 'm', long, value_name = "MASK")]
@@ -76,6 +174,33 @@ pub(crate) struct Args {
     /// The most connections at once; each queue of each host is one
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = clap::value_parser!(u32).range(2..))]
     pub(crate) max_connections: u32,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "For SPDK's start scripts")]
+pub(crate) struct Spdk {
+    /// Serve nothing until framework_start_init is called, and make no default disk
+    #[arg(long)]
+    pub(crate) wait_for_rpc: bool,
+
+    /// Lower the default of --memory to this many MiB, or a size with a suffix. Nothing is
+    /// reserved, and RAM disks do not count
+    #[arg(short = 's', long, value_name = "MIB", value_parser = mebibytes)]
+    pub(crate) mem_size: Option<u64>,
+
+    /// Has no effect: tgt runs without reserved hugepages, and puts buffers on any that are free
+    #[arg(long)]
+    no_huge: bool,
+
+    /// Has no effect: tgt never scans for PCI devices
+    #[arg(short = 'u', long)]
+    no_pci: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub(crate) enum Format {
+    Text,
+    Json,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -102,4 +227,28 @@ fn budget(text: &str) -> anyhow::Result<usize> {
     let bytes = parse_size(text)?;
     anyhow::ensure!(bytes >= MIN_MEMORY, "the budget must be at least 1M");
     Ok(bytes.try_into()?)
+}
+
+fn mebibytes(text: &str) -> anyhow::Result<u64> {
+    let bytes = match text.parse::<u64>() {
+        Ok(count) => count.saturating_mul(1 << 20),
+        Err(_) => parse_size(text)?,
+    };
+    // To SPDK, 0 means no limit.
+    Ok(if bytes == 0 { u64::MAX } else { bytes.max(MIN_MEMORY) })
+}
+
+fn socket_address(text: &str) -> anyhow::Result<SocketAddr> {
+    const REMEDY: &str = "write a host and a port, such as 127.0.0.1:9420";
+    let found = text.to_socket_addrs().map_err(|error| anyhow::anyhow!("{error}; {REMEDY}"))?;
+    found.min_by_key(SocketAddr::is_ipv6).context(REMEDY)
+}
+
+fn parameters(text: &str) -> anyhow::Result<Value> {
+    let params = parse_json(text)?;
+    anyhow::ensure!(
+        params.is_object() || params.is_null(),
+        r#"write an object, such as '{{"name": "Disk1"}}'"#
+    );
+    Ok(params)
 }

@@ -1,52 +1,185 @@
-//! What `tgt` prints once it listens: what it serves, and commands that reach it as pasted.
+//! What `tgt` prints once it has started: what it serves, and commands that reach it as pasted.
 
 use std::env;
 use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
-use millrace::internal::{Kind, kind};
+use millrace_control::Control;
+use millrace_control::internal::Status;
+use millrace_control::internal::logging::printable;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use crate::plan::Plan;
-use crate::server::Listening;
+use crate::status;
+use crate::words::count;
 
-pub(crate) fn text(plan: &Plan, listening: &Listening) -> String {
-    let urls: Vec<String> =
-        listening.addresses.iter().map(|address| format!("tcp://{address}")).collect();
-    let mut text = format!("Serving {} on {}\n", plan.nqn.escape_debug(), urls.join(" and "));
-    for (nsid, disk) in &listening.namespaces {
-        let (info, spec) = (disk.info(), plan.namespaces.iter().find(|(own, _)| own == nsid));
-        let note = match spec.map(|(_, spec)| kind(spec)) {
-            Some(Kind::Ram) => "; volatile: the data is lost when tgt stops",
-            Some(Kind::Null) => "; writes are discarded",
-            _ if info.read_only => "; read-only",
-            _ => "",
-        };
-        let (name, blocks, size) = (disk.name().escape_debug(), info.blocks, info.block_size);
-        let _ = writeln!(text, "  namespace {nsid}: {name}, {blocks} blocks of {size} bytes{note}");
+/// The most subsystems that are listed, and the most namespaces of each.
+const LISTED: usize = 16;
+
+#[derive(Deserialize)]
+struct Subsystem {
+    nqn: String,
+    subtype: String,
+    listen_addresses: Vec<Listener>,
+    allow_any_host: bool,
+    hosts: Vec<Host>,
+    #[serde(default)]
+    namespaces: Vec<Namespace>,
+}
+
+#[derive(Deserialize)]
+struct Listener {
+    traddr: String,
+    trsvcid: String,
+}
+
+#[derive(Deserialize)]
+struct Host {
+    nqn: String,
+}
+
+#[derive(Deserialize)]
+struct Namespace {
+    nsid: u32,
+    bdev_name: String,
+}
+
+#[derive(Deserialize)]
+struct Bdev {
+    product_name: String,
+    block_size: u32,
+    num_blocks: u64,
+    supported_io_types: IoTypes,
+}
+
+#[derive(Deserialize)]
+struct IoTypes {
+    write: bool,
+}
+
+/// It all comes from the target, since saved state may have won over the flags.
+pub(crate) async fn text(
+    control: &Control,
+    plan: &Plan,
+    metrics: Option<SocketAddr>,
+    socket: &Path,
+) -> String {
+    let mut text = match ask(control, "nvmf_get_subsystems", Value::Null).await {
+        Ok(subsystems) => served(control, subsystems, plan.advertised).await,
+        Err(_) if plan.wait_for_rpc => "Waiting for framework_start_init\n".into(),
+        Err(error) => format!("Cannot list what is served: {error}\n"),
+    };
+    if plan.state_dir.is_some()
+        && let Ok(Status { missing, .. }) = ask(control, "millrace_get_status", Value::Null).await
+        && !missing.is_empty()
+    {
+        text += "\nBeing retried:\n";
+        let lines = missing.iter().take(LISTED).map(status::missing);
+        text.extend(lines.map(|line| format!("  {}\n", printable(&line))));
+    }
+    text.push('\n');
+    if let Some(address) = metrics {
+        let _ = writeln!(text, "Metrics: http://{address}/metrics");
+    }
+    text + &format!("RPC socket: {}\n", printable(&socket.to_string_lossy()))
+}
+
+async fn ask<T: DeserializeOwned>(
+    control: &Control,
+    method: &str,
+    params: Value,
+) -> anyhow::Result<T> {
+    Ok(serde_json::from_value(control.call(method, params).await?)?)
+}
+
+async fn bdev(control: &Control, namespace: &Namespace) -> Option<Bdev> {
+    let found = ask(control, "bdev_get_bdevs", json!({"name": namespace.bdev_name})).await;
+    found.ok().map(|[bdev]: [Bdev; 1]| bdev)
+}
+
+async fn served(control: &Control, mut all: Vec<Subsystem>, advertised: Option<IpAddr>) -> String {
+    all.retain(|subsystem| subsystem.subtype != "Discovery");
+    if all.is_empty() {
+        return "Serving nothing yet; configure it with tgt rpc or SPDK's client\n".into();
+    }
+    let mut text = String::new();
+    for subsystem in all.iter().take(LISTED) {
+        let urls = Vec::from_iter(subsystem.addresses().map(|address| format!("tcp://{address}")));
+        let urls = if urls.is_empty() { "no listener yet".into() } else { urls.join(" and ") };
+        let _ = writeln!(text, "Serving {} on {urls}", printable(&subsystem.nqn));
+        for namespace in subsystem.namespaces.iter().take(LISTED) {
+            let disk = bdev(control, namespace).await;
+            let disk = disk.map_or("missing; its hosts wait for it".into(), |disk| disk.describe());
+            let name = printable(&namespace.bdev_name);
+            let _ = writeln!(text, "  namespace {}: {name}, {disk}", namespace.nsid);
+        }
+        if let rest @ 1.. = subsystem.namespaces.len().saturating_sub(LISTED) {
+            let _ = writeln!(text, "  and {}", count(rest, "more namespace"));
+        }
+    }
+    if let rest @ 1.. = all.len().saturating_sub(LISTED) {
+        let _ = writeln!(text, "and {}, which tgt status lists", count(rest, "more subsystem"));
     }
 
-    let (mut address, nqn) = (listening.addresses[0], plan.nqn.as_str());
-    address.set_ip(plan.advertised.unwrap_or(reachable(address)));
-    let host = plan.hosts.first().map(|host| host.as_str());
+    let mut open = all.iter().filter(|each| each.allow_any_host || !each.hosts.is_empty());
+    if let Some((subsystem, mut address)) =
+        open.find_map(|subsystem| Some((subsystem, subsystem.addresses().next()?)))
+    {
+        address.set_ip(advertised.unwrap_or(reachable(address)));
+        // The first namespace is the one that bdevperf opens.
+        let first = match subsystem.namespaces.iter().min_by_key(|namespace| namespace.nsid) {
+            Some(namespace) => bdev(control, namespace).await,
+            None => None,
+        };
+        text += &commands(subsystem, address, first);
+    }
+    text
+}
+
+impl Subsystem {
+    fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.listen_addresses.iter().filter_map(|Listener { traddr, trsvcid }| {
+            let text = match traddr.contains(':') {
+                true => format!("[{traddr}]:{trsvcid}"),
+                false => format!("{traddr}:{trsvcid}"),
+            };
+            text.parse().ok()
+        })
+    }
+}
+
+impl Bdev {
+    fn describe(&self) -> String {
+        let note = match self.product_name.as_str() {
+            "Malloc disk" => "; volatile: the data is lost when tgt stops",
+            "Null disk" => "; writes are discarded",
+            _ if !self.supported_io_types.write => "; read-only",
+            _ => "",
+        };
+        format!("{} blocks of {} bytes{note}", self.num_blocks, self.block_size)
+    }
+}
+
+fn commands(subsystem: &Subsystem, address: SocketAddr, first: Option<Bdev>) -> String {
+    let nqn = subsystem.nqn.as_str();
+    let host = subsystem.hosts.first().map(|host| host.nqn.as_str());
     let (ip, port) = (address.ip().to_string(), address.port().to_string());
     let mut connect = vec!["nvme", "connect", "-t", "tcp", "-a", &ip, "-s", &port, "-n", nqn];
     connect.extend(host.into_iter().flat_map(|host| ["--hostnqn", host]));
+    let connect = command_line(connect);
+    let text = format!("\nConnect from Linux, as root:\n  modprobe nvme-tcp\n  {connect}\n");
+    let Some(first) = first else { return text };
 
-    let disk = disk_spelling(address, nqn, host);
-    // The first namespace is the one that bdevperf opens.
-    let io_size = listening.namespaces[0].1.info().block_size.max(4096).to_string();
+    let (disk, io_size) = (disk_spelling(address, nqn, host), first.block_size.max(4096));
     let mut bdevperf = bdevperf_program();
     bdevperf.extend(
-        ["--disk", &disk, "-q", "128", "-o", &io_size, "-w", "randread", "-t", "5"]
+        ["--disk", &disk, "-q", "128", "-o", &io_size.to_string(), "-w", "randread", "-t", "5"]
             .map(String::from),
     );
-
-    let (connect, bdevperf) =
-        (command_line(connect), command_line(bdevperf.iter().map(String::as_str)));
-    text + &format!(
-        "\nConnect from Linux, as root:\n  modprobe nvme-tcp\n  {connect}\n\nMeasure it:\n  {bdevperf}\n"
-    )
+    text + &format!("\nMeasure it:\n  {}\n", command_line(bdevperf.iter().map(String::as_str)))
 }
 
 /// A wildcard is at least reachable from this machine.
@@ -59,7 +192,7 @@ fn reachable(address: SocketAddr) -> IpAddr {
 }
 
 fn disk_spelling(address: SocketAddr, nqn: &str, host: Option<&str>) -> String {
-    // A `?` would start the options. There is only one subsystem, which discovery finds.
+    // A `?` would start the options. Discovery finds the subsystem, if it is the only one.
     let path = if nqn.contains('?') { String::new() } else { format!("/{nqn}") };
     format!(
         "tcp://{address}{path}{}",
@@ -82,5 +215,5 @@ fn bdevperf_program() -> Vec<String> {
 }
 
 fn command_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
-    shlex::try_join(words).expect("arguments and paths hold no NUL")
+    printable(&shlex::try_join(words).expect("NQNs and paths hold no NUL"))
 }

@@ -4,76 +4,73 @@
 
 mod args;
 mod banner;
+mod check;
+mod client;
+mod flags;
 mod plan;
 mod server;
+mod status;
+mod top;
+mod words;
 
-use std::io::{self, IsTerminal, Write};
-use std::process::{self, ExitCode};
-use std::time::Duration;
+use std::io::{self, Write};
+use std::process::ExitCode;
 
-use anyhow::Context;
 use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser};
-use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use millrace_control::internal::logging::{self, printable};
 
-use crate::args::Args;
+use crate::args::{Args, Command, Format};
 use crate::plan::Plan;
-use crate::server::Server;
-
-/// What is left of five seconds for the disks, once a signal has come.
-const STOP_TIMEOUT: Duration = Duration::from_millis(4500);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy()).with_target(false);
-    logs.with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .init();
+    let matches = Args::command().get_matches();
+    let mut args = Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    refuse_stray_flags(&matches);
+    let log_format = args.process.log_format;
+    logging::init(match log_format {
+        Format::Text => logging::Format::Text,
+        Format::Json => logging::Format::Json,
+    });
 
-    // A target that has lost one reactor would hang that reactor's hosts. Without the process,
-    // they reconnect or fail over.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        process::abort();
-    }));
+    let socket = args.rpc_socket.clone();
+    let outcome = match args.command.take() {
+        None => {
+            let usage = |error| wrong_usage(format!("{error:#}"));
+            server::serve(Plan::new(args).unwrap_or_else(usage)).await
+        }
+        Some(Command::Rpc { method, params }) => {
+            client::rpc(socket.as_deref(), &method, params.unwrap_or_default()).await
+        }
+        Some(Command::Status { format }) => status::run(socket.as_deref(), format).await,
+        Some(Command::Top) => top::run(socket.as_deref()).await,
+        Some(Command::Check { file }) => check::run(&file).await,
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    match log_format {
+        Format::Text => {
+            let lines = Vec::from_iter(format!("{error:#}").lines().map(printable));
+            let _ = writeln!(io::stderr(), "error: {}", lines.join("\n"));
+        }
+        Format::Json => tracing::error!("{error:#}"),
+    }
+    ExitCode::FAILURE
+}
 
-    let usage =
-        |error| Args::command().error(ErrorKind::ValueValidation, format!("{error:#}")).exit();
-    match serve(Plan::new(Args::parse()).unwrap_or_else(usage)).await {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {error:#}");
-            ExitCode::FAILURE
+/// `-r` may come before a subcommand, but the flags that start a target would be ignored there.
+fn refuse_stray_flags(matches: &ArgMatches) {
+    let Some(subcommand) = matches.subcommand_name() else { return };
+    for arg in Args::command().get_arguments().filter(|arg| !arg.is_global_set()) {
+        if matches.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine) {
+            let flag = arg.get_long().unwrap_or_default();
+            wrong_usage(format!("--{flag} starts a target, and cannot be used with {subcommand}"));
         }
     }
 }
 
-async fn serve(plan: Plan) -> anyhow::Result<()> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut server = Server::new(&plan)?;
-    let serving = async {
-        let listening = server.start(&plan).await?;
-        // Nobody need be reading: the target serves all the same.
-        let _ = io::stdout().write_all(banner::text(&plan, &listening).as_bytes());
-        std::future::pending().await
-    };
-    let served: anyhow::Result<()> = tokio::select! {
-        failure = serving => failure,
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
-    };
-    let Ok(stopped) = tokio::time::timeout(STOP_TIMEOUT, server.stop()).await else {
-        // Dropping it would wait for those disks again.
-        std::mem::forget(server);
-        return served
-            .and(None.context("a disk did not finish its I/O in time, so it may not be flushed"));
-    };
-    served.and(stopped)
+/// Exits with status 2.
+fn wrong_usage(message: String) -> ! {
+    Args::command().error(ErrorKind::ValueValidation, message).exit()
 }

@@ -1,118 +1,103 @@
-//! Bringing the target up, disks before listeners, and taking it down.
+//! Bringing the target up, and taking it down.
 
-use std::io;
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::future::pending;
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{mem, panic, process};
 
-use anyhow::Context;
-use millrace::Disk;
-use nvmf_target::{Subsystem, Target};
-use nvmf_tcp::ListenOptions;
-use reactor_runtime::{Runtime, time};
+use anyhow::{Context, bail};
+use millrace_control::{Config, Control, MetricsServer, Options, RpcServer};
+use reactor_runtime::Runtime;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
 
-use crate::plan::Plan;
+use crate::banner;
+use crate::plan::{Plan, Source};
 
-/// After SIGKILL, the kernel can hold the last target's port for a moment.
-const PORT_PATIENCE: Duration = Duration::from_secs(1);
-const PORT_RETRY: Duration = Duration::from_millis(10);
+/// What is left of five seconds for the disks, once a signal has come.
+const STOP_TIMEOUT: Duration = Duration::from_millis(4500);
 
-/// What a started target serves, and where.
-pub(crate) struct Listening {
-    pub(crate) namespaces: Vec<(u32, Disk)>,
-    pub(crate) addresses: Vec<SocketAddr>,
+/// Serves until a signal or `spdk_kill_instance`.
+pub(crate) async fn serve(plan: Plan) -> anyhow::Result<()> {
+    // A target that has lost one reactor would hang that reactor's hosts. Without the process,
+    // they reconnect or fail over.
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        process::abort();
+    }));
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+
+    let config = match &plan.source {
+        Source::File(path) => Config::read(path)?,
+        Source::Flags(config) => config.clone(),
+    };
+    // A second target that is started by mistake ends here, before it has touched a disk.
+    let rpc = plan.rpc_socket.as_deref().map_or_else(RpcServer::bind_default, RpcServer::bind)?;
+    let metrics = plan.metrics.map(MetricsServer::bind).transpose()?;
+    let control = control(&plan)?;
+
+    let (socket, metrics_address) =
+        (rpc.path().to_owned(), metrics.as_ref().map(MetricsServer::address));
+    let (mut rpc, mut servers) = (Some(rpc), Vec::new());
+    let serving = async {
+        control.start(&config).await?;
+        let banner = banner::text(&control, &plan, metrics_address, &socket).await;
+        servers.extend(rpc.take().map(|rpc| tokio::spawn(rpc.serve(control.clone()))));
+        servers.extend(metrics.map(|metrics| tokio::spawn(metrics.serve(control.clone()))));
+        notify(NotifyState::Ready);
+        // Nobody need be reading: the target serves all the same.
+        let _ = io::stdout().write_all(banner.as_bytes());
+        pending().await
+    };
+    let served: anyhow::Result<()> = tokio::select! {
+        failure = serving => failure,
+        () = control.stop_requested() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+    };
+
+    notify(NotifyState::Stopping);
+    // The socket is given up last, so that whoever waits for it to go finds the disks free.
+    let stopped = tokio::time::timeout(STOP_TIMEOUT, control.shutdown()).await;
+    for server in servers {
+        server.abort();
+        let _ = server.await;
+    }
+    let Ok(stopped) = stopped else {
+        // Dropping it would wait for those disks again.
+        mem::forget(control);
+        served?;
+        bail!("a disk did not finish its I/O in time, so it may not be flushed");
+    };
+    served.and(stopped.map_err(Into::into))
 }
 
-pub(crate) struct Server {
-    target: Target,
-    disks: Vec<Disk>,
-    runtime: Runtime,
+fn control(plan: &Plan) -> anyhow::Result<Control> {
+    let descriptors = lift_descriptor_limit();
+    let runtime =
+        Runtime::start(&plan.placement, &plan.reactor).context("cannot start the reactors")?;
+    // Disks, listeners and RPC clients come and go, so a share is left for them.
+    let reserved = 24 + 6 * runtime.reactors().len() + descriptors / 8;
+    let room = descriptors.saturating_sub(reserved).max(2);
+    if room < plan.max_connections {
+        tracing::info!("the limit of {descriptors} open files leaves room for {room} connections");
+    }
+    let options = Options::new()
+        .wait_for_rpc(plan.wait_for_rpc)
+        .max_connections(plan.max_connections.min(room));
+    let options = plan.state_dir.iter().fold(options, Options::state_dir);
+    let options = plan.advertised.into_iter().fold(options, Options::advertise);
+    Ok(Control::new(Arc::new(runtime), &options))
 }
 
-impl Server {
-    pub(crate) fn new(plan: &Plan) -> anyhow::Result<Self> {
-        let descriptors = lift_descriptor_limit();
-        let runtime =
-            Runtime::start(&plan.placement, &plan.reactor).context("cannot start the reactors")?;
-        let target = Target::new(runtime.reactors());
-        let reserved =
-            16 + plan.addresses.len() + plan.namespaces.len() + 6 * runtime.reactors().len();
-        let room = descriptors.saturating_sub(reserved).max(2);
-        if room < plan.max_connections {
-            tracing::info!(
-                "the limit of {descriptors} open files leaves room for {room} connections"
-            );
-        }
-        target.set_max_connections(plan.max_connections.min(room));
-        Ok(Self { target, disks: Vec::new(), runtime })
-    }
-
-    pub(crate) async fn start(&mut self, plan: &Plan) -> anyhow::Result<Listening> {
-        let reactor = &self.runtime.reactors()[0];
-        let subsystem = self.target.add_subsystem(&plan.nqn, &plan.subsystem)?;
-        subsystem.allow_any_host(plan.hosts.is_empty());
-        for host in &plan.hosts {
-            subsystem.allow_host(host.as_str())?;
-        }
-        for (nsid, spec) in plan.namespaces.iter().cloned() {
-            // A disk that cannot open a channel should stop the start, not a host's first read.
-            let open = || async move {
-                let disk = millrace::open(&spec).await?;
-                disk.channel()?;
-                anyhow::Ok(disk)
-            };
-            let disk = reactor.spawn(open).await??;
-            self.disks.push(disk.clone());
-            subsystem.add_namespace(&disk, Some(nsid))?;
-        }
-        let options =
-            plan.advertised.into_iter().fold(ListenOptions::new(), ListenOptions::advertise);
-        let mut addresses = Vec::new();
-        for &address in &plan.addresses {
-            let (target, subsystem, options) =
-                (self.target.clone(), subsystem.clone(), options.clone());
-            addresses
-                .push(reactor.spawn(move || listen(target, subsystem, address, options)).await??);
-        }
-        Ok(Listening { namespaces: subsystem.namespaces(), addresses })
-    }
-
-    pub(crate) async fn stop(&self) -> anyhow::Result<()> {
-        let flushed = self.target.shutdown().await;
-        for disk in &self.disks {
-            disk.remove().await;
-        }
-        Ok(flushed?)
-    }
-}
-
-async fn listen(
-    target: Target,
-    subsystem: Subsystem,
-    address: SocketAddr,
-    options: ListenOptions,
-) -> anyhow::Result<SocketAddr> {
-    let deadline = Instant::now() + PORT_PATIENCE;
-    loop {
-        let error = match nvmf_tcp::listen(&target, address, &options) {
-            Ok(listener) => {
-                subsystem.add_listener(&listener)?;
-                return Ok(listener.address());
-            }
-            Err(error) => error,
-        };
-        let remedy = match error.kind() {
-            io::ErrorKind::AddrInUse if Instant::now() < deadline => {
-                time::sleep(PORT_RETRY).await;
-                continue;
-            }
-            io::ErrorKind::AddrInUse => {
-                "stop the program that has it, or choose another port with --listen"
-            }
-            io::ErrorKind::PermissionDenied => "choose a port above 1023 with --listen",
-            _ => "give --listen an address of this machine",
-        };
-        anyhow::bail!("cannot listen on tcp://{address}: {error}; {remedy}");
+/// Tells the service manager, if there is one.
+fn notify(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot notify the service manager at NOTIFY_SOCKET: {error}");
     }
 }
 

@@ -14,9 +14,10 @@ use crate::running::Tgt;
 
 /// The exit status and standard error of a run that must end by itself, leaving no file behind.
 fn refusal(args: &[&str]) -> (i32, String) {
-    let dir = tempfile::tempdir().unwrap();
-    let output =
-        Command::new(env!("CARGO_BIN_EXE_tgt")).args(args).current_dir(&dir).output().unwrap();
+    let (dir, sockets) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tgt"));
+    command.arg("-r").arg(sockets.path().join("rpc.sock"));
+    let output = command.args(args).current_dir(&dir).output().unwrap();
     assert!(
         output.stdout.is_empty() && dir.path().read_dir().unwrap().next().is_none(),
         "{args:?}"
@@ -43,7 +44,7 @@ fn by_default_it_serves_a_volatile_gibibyte_and_stops_cleanly_on_either_signal()
         block_on(disk.write_from(9, &[5; 8192])).unwrap();
         assert_eq!(block_on(disk.read_to_vec(9, 8192)).unwrap(), [5; 8192]);
         let (status, log) = tgt.stop(signal);
-        assert!(status == Some(0) && log.contains("the target is stopping"), "{status:?}: {log}");
+        assert!(status == Some(0) && log.contains("target_stopping"), "{status:?}: {log}");
     }
 }
 
@@ -143,6 +144,10 @@ fn wrong_usage_exits_2_with_its_cause_before_any_file_is_made() {
         (&["--memory", "4k"], "at least 1M"),
         (&["-m", "0xg"], "hexadecimal"),
         (&["--poll", "never"], "adaptive"),
+        (&["--empty"], "cannot be used with --empty"),
+        (&["-c", "tgt.json"], "cannot be used with -c"),
+        (&["--metrics", "9420"], "a host and a port"),
+        (&["status"], "--disk"),
     ] {
         let (status, error) = refusal(&[&["--disk", "new.img?size=1M"], args].concat());
         assert!(status == 2 && error.contains(cause), "{args:?} gave {status}: {error}");

@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::error::ErrorKind;
@@ -22,6 +23,8 @@ Examples:
     bdevperf --disk tcp://127.0.0.1:4420 -q 128 -w randrw -M 70 -l
   Check that a new file keeps what is written to it, on two cores:
     bdevperf --disk 'scratch.img?size=1G' -w verify -o 64k -m 0x3 --format json
+  The disks of an SPDK configuration:
+    bdevperf -c bdev.json -q 192 -o 4096 -w randrw -M 70 -t 300 -m 0 -p 0
 
 Disks:
   malloc:SIZE, null:SIZE, a file or block device, or tcp://HOST[:PORT][/NQN]. Options follow a ?,
@@ -35,8 +38,12 @@ SIGINT and SIGTERM end the run early, with a report. RUST_LOG filters the logs."
 #[command(name = "bdevperf", version, arg_required_else_help = true, after_help = EXAMPLES)]
 pub(crate) struct Args {
     /// A disk to measure; repeat it for several
-    #[arg(long = "disk", value_name = "DISK", required = true)]
+    #[arg(long = "disk", value_name = "DISK", required_unless_present = "config")]
     pub(crate) disks: Vec<DiskSpec>,
+
+    /// Measure the disks of this SPDK configuration, under its rate limits; nothing is served
+    #[arg(short, long, visible_alias = "json", value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
 
     /// Requests in flight on each disk
     #[arg(short = 'q', long, default_value_t = 32, value_parser = value_parser!(u32).range(1..=65_536))]
@@ -177,22 +184,34 @@ impl Args {
 
     /// A pool with room for the workload's buffers, and the usual budget beside them for drivers.
     pub(crate) fn pool(&self, workload: &Workload) -> Pool {
-        let usual = Pool::default().usage().budget;
-        let needed = workload.memory().saturating_mul(self.disks.len());
+        let needed =
+            self.buffers(workload, self.disks.len()).unwrap_or_else(|why| wrong_usage(why));
+        // How many disks a file has is known only once they are open.
+        let room = if self.config.is_some() { self.memory_limit() } else { needed };
+        Pool::new(room.saturating_add(Pool::default().usage().budget))
+    }
+
+    fn memory_limit(&self) -> usize {
+        self.memory.map_or_else(|| Pool::default().usage().budget, |limit| limit as usize)
+    }
+
+    /// The bytes that the workload's buffers take on so many disks, or why they do not fit.
+    pub(crate) fn buffers(&self, workload: &Workload, disks: usize) -> Result<usize, String> {
+        let (needed, limit) = (workload.memory().saturating_mul(disks), self.memory_limit());
         let system = rustix::system::sysinfo();
         let ram = system.totalram as usize * system.mem_unit as usize;
-        let limit = self.memory.map_or(usual, |limit| limit as usize);
         let mib = needed.div_ceil(MIB);
         let need = format!("-q times -o, for all disks, needs {mib} MiB of buffers");
         if needed > ram {
-            wrong_usage(format!("{need}, and this machine has {} MiB; lower either", ram / MIB));
+            Err(format!("{need}, and this machine has {} MiB; lower either", ram / MIB))
         } else if needed > limit {
-            wrong_usage(format!(
+            Err(format!(
                 "{need}, and the memory budget is {} MiB; lower either, or add --memory {mib}M",
                 limit / MIB
-            ));
+            ))
+        } else {
+            Ok(needed)
         }
-        Pool::new(needed + usual)
     }
 
     pub(crate) fn tuning(&self) -> HostTuning {

@@ -3,35 +3,31 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod configured;
 mod progress;
 mod report;
 mod signals;
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 use futures_lite::future::or;
+use millrace::bdev::RateLimits;
 use millrace::internal::{HostTuning, Kind, kind, open_tuned, probe};
 use millrace::reactor::{self, Handle, Options, Runtime};
 use millrace::{Disk, DiskSpec};
+use millrace_control::internal::logging;
 use millrace_perf::internal::{Measured, Pattern, Stop, Workload, plan, run};
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
 
 use crate::args::Args;
+use crate::configured::Configured;
 use crate::report::Report;
 
 fn main() -> ExitCode {
-    tracing_subscriber::fmt()
-        .with_env_filter(
-            EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy(),
-        )
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .init();
+    logging::init(logging::Format::Text);
     match bdevperf(&Args::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -45,35 +41,66 @@ fn bdevperf(args: &Args) -> Result<()> {
     let (workload, (placement, cores)) = (args.workload(), args.cores());
     let options = Options::new().pool(args.pool(&workload));
     if args.connections.is_some() && !args.disks.iter().any(|spec| kind(spec) == Kind::Remote) {
-        tracing::warn!("--connections is ignored: no disk is remote");
+        tracing::warn!("--connections is ignored: no --disk is remote");
     }
     let stop = Stop::default();
     signals::watch(stop.clone()).context("cannot handle signals")?;
-    let runtime = Runtime::start(&placement, &options)?;
+    let runtime = Arc::new(Runtime::start(&placement, &options)?);
     let reactors: Vec<_> =
         cores.iter().map(|&(index, core)| (core, &runtime.reactors()[index])).collect();
-    let main = reactors[0].1;
+    let Some(file) = &args.config else {
+        return open_and_measure(args, &workload, &reactors, Vec::new(), &stop);
+    };
 
+    let configured = Configured::new(runtime.clone())?;
+    let outcome = configured.open(file, &stop).and_then(|disks| match disks {
+        Some(disks) => open_and_measure(args, &workload, &reactors, disks, &stop),
+        None => interrupted(),
+    });
+    outcome.and(configured.close())
+}
+
+fn interrupted() -> Result<()> {
+    tracing::info!("interrupted before the run began");
+    Ok(())
+}
+
+/// An open disk.
+struct Opened {
+    disk: Disk,
+    in_ram: bool,
+}
+
+/// Measures the disks of `--disk` together with `configured`.
+fn open_and_measure(
+    args: &Args,
+    workload: &Workload,
+    reactors: &[(usize, &Handle)],
+    configured: Vec<Opened>,
+    stop: &Stop,
+) -> Result<()> {
+    args.buffers(workload, configured.len() + args.disks.len()).map_err(anyhow::Error::msg)?;
+    let (main, borrowed) = (reactors[0].1, configured.len());
     let (specs, tuning, signalled) = (args.disks.clone(), args.tuning(), stop.clone());
-    let force = args.force;
+    let (pattern, force) = (workload.pattern, args.force);
     let opened = main.spawn(move || async move {
         let signal = async {
             signalled.requested().await;
             None
         };
-        or(async { Some(open_all(&specs, tuning, workload.pattern, force).await) }, signal).await
+        or(async { Some(open_all(configured, &specs, tuning, pattern, force).await) }, signal).await
     });
-    let Some(disks) = opened.wait()?.transpose()? else {
-        tracing::info!("interrupted before the run began");
-        return Ok(());
-    };
-    let outcome = measure(args, &workload, &reactors, &disks, &stop);
-    main.spawn(|| close_all(disks)).wait()?;
+    let Some(mut disks) = opened.wait()?.transpose()? else { return interrupted() };
+    let outcome = measure(args, workload, reactors, &disks, stop);
+    let own = disks.split_off(borrowed);
+    main.spawn(|| close_all(own)).wait()?;
     outcome
 }
 
-/// A disk that holds something is refused before any lasting disk is written.
+/// The configured disks and then those of `specs`, ready for the run. A disk that holds something
+/// is refused before any lasting disk is written.
 async fn open_all(
+    configured: Vec<Opened>,
     specs: &[DiskSpec],
     tuning: HostTuning,
     pattern: Pattern,
@@ -81,25 +108,37 @@ async fn open_all(
 ) -> Result<Vec<Disk>> {
     let mut disks = Vec::new();
     let opened = async {
+        for opened in &configured {
+            prepare(opened, pattern, force).await?;
+        }
         for spec in specs {
             let disk = open_tuned(spec, tuning).await?;
             disks.push(disk.clone());
-            if pattern.writes() && !force {
-                check_unused(&disk).await?;
-            }
-            if kind(spec) == Kind::Ram && pattern.has_data() {
-                populate(&disk).await?;
-            }
+            prepare(&Opened { disk, in_ram: kind(spec) == Kind::Ram }, pattern, force).await?;
         }
         Ok(())
     };
     match opened.await {
-        Ok(()) => Ok(disks),
+        Ok(()) => Ok(configured.into_iter().map(|opened| opened.disk).chain(disks).collect()),
         Err(error) => {
             close_all(disks).await;
             Err(error)
         }
     }
+}
+
+async fn prepare(Opened { disk, in_ram }: &Opened, pattern: Pattern, force: bool) -> Result<()> {
+    // The limits are for the run, which would otherwise begin late and in debt.
+    let limits = disk.rate_limits();
+    disk.set_rate_limits(RateLimits::default());
+    if pattern.writes() && !force {
+        check_unused(disk).await?;
+    }
+    if *in_ram && pattern.has_data() {
+        populate(disk).await?;
+    }
+    disk.set_rate_limits(limits);
+    Ok(())
 }
 
 async fn check_unused(disk: &Disk) -> Result<()> {

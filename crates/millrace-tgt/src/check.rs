@@ -1,0 +1,44 @@
+//! `tgt check`.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::bail;
+use millrace_control::Config;
+use millrace_control::internal::logging::printable;
+use millrace_control::internal::outline;
+
+use crate::client::print;
+use crate::words::count;
+
+pub(crate) async fn run(file: &Path) -> anyhow::Result<()> {
+    let config = Config::read(file)?;
+    let (name, mistakes) = (file.to_string_lossy(), millrace_control::check(&config).await);
+    if !mistakes.is_empty() {
+        for mistake in &mistakes {
+            let _ = writeln!(io::stderr(), "{}", printable(&mistake.to_string()));
+        }
+        bail!("{name} has {}", count(mistakes.len(), "mistake"));
+    }
+
+    let outline = outline(&config);
+    let mut lines = vec![format!(
+        "{name} has no mistakes that show without opening its disks. It makes {}, {} and {}.",
+        count(outline.disks, "disk"),
+        count(outline.controllers, "remote controller"),
+        count(outline.subsystems.len(), "subsystem"),
+    )];
+    for (nqn, subsystem) in &outline.subsystems {
+        let listeners = match &subsystem.listeners[..] {
+            [] => "no listener".into(),
+            listeners => listeners.join(" and "),
+        };
+        let hosts = match subsystem.any_host {
+            true => "any host".into(),
+            false => count(subsystem.hosts, "host"),
+        };
+        let namespaces = count(subsystem.namespaces, "namespace");
+        lines.push(format!("  {nqn}: {namespaces} for {hosts} on {listeners}"));
+    }
+    print(&String::from_iter(lines.iter().map(|line| printable(line) + "\n")))
+}
