@@ -51,6 +51,6 @@ pub mod internal {
         Traffic, Wait, queues, report, survey, uptime,
     };
     pub use crate::queue::{Data, Overrun, Payload, Queue, Tag, Work};
-    pub use crate::subsystem::allow_lenient_host;
+    pub use crate::subsystem::{allow_lenient_host, host_drained};
     pub use crate::target::add_lenient_subsystem;
 }

@@ -282,6 +282,12 @@ pub fn allow_lenient_host(subsystem: &Subsystem, name: &str) -> Result<(), Error
     Ok(())
 }
 
+/// Waits until the controllers of `host` that are being disconnected have ended their I/O.
+pub async fn host_drained(subsystem: &Subsystem, host: &str) {
+    let draining = |own: &Arc<Controller>| own.host.as_str() == host && own.state().is_draining();
+    until(&subsystem.0.departures, || !subsystem.state().controllers.values().any(draining)).await;
+}
+
 /// Hosts put the serial number in device paths, so this must never change.
 fn default_serial(nqn: &Nqn) -> String {
     let digest = Uuid::new_v5(&Uuid::NAMESPACE_URL, nqn.as_str().as_bytes());

@@ -48,7 +48,7 @@ async fn remove(mut call: Call) -> Result<Value, Error> {
     let (nqn, host): (_, String) = (call.nqn()?, call.params.required("host")?);
     call.params.tuning(&["timeout_ms"]);
     call.params.finish()?;
-    let _turn = call.turn().await?;
+    let turn = call.turn().await?;
     {
         let mut state = call.control.state();
         let hosts = &state.subsystem(&nqn)?.hosts;
@@ -58,14 +58,15 @@ async fn remove(mut call: Call) -> Result<Value, Error> {
         }
     }
     call.save([(key::host(&nqn, &host), None)]).await?;
-    let mut state = call.control.state();
-    let subsystem = state.subsystem(&nqn)?;
-    subsystem.hosts.remove(&host);
-    subsystem
-        .live
-        .disallow_host(&host)
-        .map(|()| true.into())
-        .map_err(|cause| Kind::INTERNAL.because(cause))
+    let live = {
+        let mut state = call.control.state();
+        let subsystem = state.subsystem(&nqn)?;
+        subsystem.hosts.remove(&host);
+        subsystem.live.clone()
+    };
+    live.disallow_host(&host).map_err(|cause| Kind::INTERNAL.because(cause))?;
+    // Whoever fences a host this way counts on its writes having ended by the reply.
+    call.drain(turn, async move { nvmf_target::internal::host_drained(&live, &host).await }).await
 }
 
 async fn allow_any(mut call: Call) -> Result<Value, Error> {

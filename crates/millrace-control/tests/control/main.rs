@@ -1,0 +1,5 @@
+//! The control plane, with real hosts on loopback.
+
+mod live;
+mod saved;
+mod support;
