@@ -10,6 +10,7 @@ use criterion::Criterion;
 use millrace::Disk;
 use millrace::reactor::Reactor;
 use millrace_perf::internal::{Length, Pattern, Stop, Totals, Workload, plan, run};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use tempfile::NamedTempFile;
 
 /// The size of a request, unless a benchmark's name gives another.
@@ -40,6 +41,13 @@ pub fn written_file(dir: &str) -> NamedTempFile {
     }
     file.as_file().sync_all().expect("the file reaches its device");
     file
+}
+
+/// Keeps the calling thread on `core`.
+pub fn pin_to(core: usize) {
+    let mut set = CpuSet::new();
+    set.set(core);
+    sched_setaffinity(None, &set).expect("an allowed core can be used");
 }
 
 /// Opens a disk on `reactor`.

@@ -10,10 +10,9 @@ use criterion::{BenchmarkId, SamplingMode, Throughput};
 use millrace::Disk;
 use millrace::bdev::NullDisk;
 use millrace::reactor::{CoreSet, Options, Placement, Reactor, Runtime};
-use millrace_benches::{IO_SIZE, RANDREAD, RANDWRITE, criterion, open, time_engine};
+use millrace_benches::{IO_SIZE, RANDREAD, RANDWRITE, criterion, open, pin_to, time_engine};
 use nvmf_target::{SubsystemOptions, Target};
 use nvmf_tcp::ListenOptions;
-use rustix::thread::{CpuSet, sched_setaffinity};
 
 const NQN: &str = "nqn.2026-12.local.millrace:bench";
 
@@ -24,9 +23,7 @@ fn main() {
     let runtime = Runtime::start(&placement, &Options::new()).expect("a reactor starts");
     let address = runtime.reactors()[0].spawn(|| async { serve() }).wait().expect("it listens");
 
-    let mut own = CpuSet::new();
-    own.set(cores[cores.len() - 1]);
-    sched_setaffinity(None, &own).expect("an allowed core can be used");
+    pin_to(cores[cores.len() - 1]);
     let reactor = Reactor::new(&Options::new()).expect("a reactor starts");
 
     for (name, options) in [("plain", ""), ("digests", "?digests=both")] {
