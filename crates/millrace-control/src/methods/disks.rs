@@ -74,18 +74,27 @@ async fn create_in_memory(mut call: Call, product: Product) -> Result<Value, Err
     let size = blocks
         .checked_mul(block_size.into())
         .ok_or_else(|| Kind::INVALID.because("num_blocks is too large"))?;
-    let name = name.unwrap_or_else(|| free_name(&call.control));
+    let control = call.control.clone();
+    let (name, number) = name.map_or_else(|| free_name(&control), |name| (name, None));
     let scheme = if product == Product::Malloc { "malloc" } else { "null" };
-    create(call, name, &format!("{scheme}:{size}?{}", options.join("&")), Some(product)).await
+    let spelling = format!("{scheme}:{size}?{}", options.join("&"));
+    create(call, name, &spelling, Some(product)).await.inspect_err(|_| {
+        // Scripts count on the numbers, so a failure gives its own back unless a later one is taken.
+        let mut state = control.state();
+        if let Some(number) = number.filter(|number| number + 1 == state.next_malloc) {
+            state.next_malloc = number;
+        }
+    })
 }
 
-fn free_name(control: &Control) -> String {
+/// A name for an unnamed RAM disk, and its number.
+fn free_name(control: &Control) -> (String, Option<u64>) {
     let mut state = control.state();
     loop {
         let name = format!("Malloc{}", state.next_malloc);
         state.next_malloc += 1;
         if !state.disks.contains_key(&name) {
-            return name;
+            return (name, Some(state.next_malloc - 1));
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The methods about the process itself, and those with which clients save and load configurations.
 
+mod defaults;
+
 use serde_json::{Map, Value, json};
 
 use super::{ALIASES, Call, Method, all, describe, method};
@@ -140,6 +142,7 @@ fn section_of(method: &str) -> Option<&'static str> {
 /// A saved file names every identifier, as SPDK's does, so that hosts see the same when it is loaded.
 fn exported(state: &State, key: &Key, record: &Record) -> Map<String, Value> {
     let mut params = record.params.clone();
+    defaults::spell_out(state, &record.method, &mut params);
     match &key.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["disk", name] => {
             let live = state.disks.get(*name).and_then(|entry| entry.live.as_ref().ok());

@@ -20,7 +20,7 @@ pub(super) const METHODS: &[Method] = &[
     method!("nvmf_get_subsystems", Runtime, get),
 ];
 
-const DEFAULT_MAX_NSID: u32 = 1024;
+pub(super) const DEFAULT_MAX_NSID: u32 = 1024;
 
 async fn create(mut call: Call) -> Result<Value, Error> {
     let nqn = call.nqn()?;

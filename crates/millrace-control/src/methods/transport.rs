@@ -29,6 +29,29 @@ pub(crate) struct Transport {
 }
 
 impl Transport {
+    pub(super) fn describe(self) -> Value {
+        json!({
+            "trtype": "TCP",
+            "max_queue_depth": self.queue_depth,
+            "max_io_qpairs_per_ctrlr": self.io_queues,
+            "in_capsule_data_size": self.in_capsule_len,
+            "max_io_size": self.max_transfer,
+            "max_aq_depth": self.admin_queue_depth,
+            "iobuf_small_cache_size": 0,
+            "iobuf_large_cache_size": 0,
+            "dif_insert_or_strip": false,
+            "zcopy": false,
+            "c2h_success": true,
+            "sock_priority": 0,
+            "abort_timeout_sec": 0,
+            "ack_timeout": 0,
+            "data_wr_pool_size": 0,
+            "disable_command_passthru": true,
+            "kas": 1,
+            "min_kato": 0,
+        })
+    }
+
     pub(super) fn listen_options(self) -> ListenOptions {
         ListenOptions::new()
             .max_queue_depth(self.queue_depth)
@@ -121,29 +144,7 @@ async fn get(mut call: Call) -> Result<Value, Error> {
     if let (Some(trtype), None) = (trtype, transport) {
         return Err(Kind::NO_DEVICE.because(format!("transport {trtype:?} has not been created")));
     }
-    let describe = |transport: Transport| {
-        json!({
-            "trtype": "TCP",
-            "max_queue_depth": transport.queue_depth,
-            "max_io_qpairs_per_ctrlr": transport.io_queues,
-            "in_capsule_data_size": transport.in_capsule_len,
-            "max_io_size": transport.max_transfer,
-            "max_aq_depth": transport.admin_queue_depth,
-            "iobuf_small_cache_size": 0,
-            "iobuf_large_cache_size": 0,
-            "dif_insert_or_strip": false,
-            "zcopy": false,
-            "c2h_success": true,
-            "sock_priority": 0,
-            "abort_timeout_sec": 0,
-            "ack_timeout": 0,
-            "data_wr_pool_size": 0,
-            "disable_command_passthru": true,
-            "kas": 1,
-            "min_kato": 0,
-        })
-    };
-    Ok(transport.into_iter().map(describe).collect())
+    Ok(transport.into_iter().map(Transport::describe).collect())
 }
 
 /// The address in `trtype`, `adrfam`, `traddr` and `trsvcid`, before any name in it is resolved.
