@@ -1,0 +1,156 @@
+//! Scripts of calls, with the shapes and errors that SPDK v26.05 answers them with.
+//!
+//! A step is `METHOD [PARAMS] => ANSWER`, and may go on over indented lines. `host` before it sends it
+//! to a second control plane. An answer is a pattern, or `error CODE` and the phrases that the message
+//! must have, separated by `|`.
+//!
+//! A pattern is JSON. `"#"`, `"$"` and `"?"` stand for any integer, string and boolean. An object's
+//! key may be several, with spaces between them, and the result may have others.
+//!
+//! `@` is the start of an NQN, `DIR` holds `a.img` and `b.img`, and `PORT` is where `@main` listens.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::sync::Arc;
+
+use millrace_control::{Config, Control, Options};
+use reactor_runtime::{Placement, Runtime};
+use serde_json::{Value, json};
+
+const DISKS: &str = include_str!("transcript/disks.txt");
+const FABRIC: &str = include_str!("transcript/fabric.txt");
+const FRAMEWORK: &str = include_str!("transcript/framework.txt");
+const REFUSALS: &str = include_str!("transcript/refusals.txt");
+
+async fn start(options: &Options) -> Control {
+    let runtime = Runtime::start(&Placement::Unpinned(1), &reactor_runtime::Options::new());
+    let control = Control::new(Arc::new(runtime.unwrap()), options);
+    control.start(&Config::new()).await.unwrap();
+    control
+}
+
+fn fits(pattern: &Value, value: &Value) -> bool {
+    match (pattern, value) {
+        (Value::Object(pattern), Value::Object(fields)) => pattern.iter().all(|(keys, pattern)| {
+            keys.split_whitespace().all(|key| fields.get(key).is_some_and(|own| fits(pattern, own)))
+        }),
+        (Value::Array(patterns), Value::Array(items)) => {
+            patterns.len() == items.len() && patterns.iter().zip(items).all(|(a, b)| fits(a, b))
+        }
+        _ => match pattern.as_str() {
+            Some("#") => value.is_i64() || value.is_u64(),
+            Some("$") => value.is_string(),
+            Some("?") => value.is_boolean(),
+            _ => pattern == value,
+        },
+    }
+}
+
+fn steps(script: &str) -> Vec<String> {
+    let joined = script.replace("\n ", " ").replace('@', "nqn.2026-12.test:");
+    joined
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .map(Into::into)
+        .collect()
+}
+
+fn parse(text: &str) -> Value {
+    serde_json::from_str(text).unwrap_or_else(|error| panic!("{error} in {text}"))
+}
+
+async fn play(script: &str, options: &Options) {
+    let dir = tempfile::tempdir().unwrap();
+    for name in ["a.img", "b.img"] {
+        File::create(dir.path().join(name)).unwrap().set_len(1 << 20).unwrap();
+    }
+    let (target, host) = (start(options).await, start(options).await);
+    let mut faults = Vec::new();
+    for mut step in steps(script) {
+        if step.contains("PORT") {
+            let main = json!({"nqn": "nqn.2026-12.test:main"});
+            let listeners = target.call("nvmf_subsystem_get_listeners", main).await.unwrap();
+            step = step.replace("PORT", listeners[0]["address"]["trsvcid"].as_str().unwrap());
+        }
+        let step = step.replace("DIR", dir.path().to_str().unwrap());
+        let (control, rest) = step.strip_prefix("host ").map_or((&target, &*step), |s| (&host, s));
+        let (call, answer) = rest.split_once(" => ").expect(&step);
+        let (method, params) = call.trim().split_once(' ').unwrap_or((call.trim(), "null"));
+        let outcome = control.call(method, parse(params)).await;
+        let as_expected = match (answer.trim().strip_prefix("error "), &outcome) {
+            (None, Ok(result)) => fits(&parse(answer), result),
+            (Some(expected), Err(error)) => {
+                let (code, phrases) = expected.split_once(' ').expect(&step);
+                error.code().to_string() == code
+                    && phrases.split('|').all(|phrase| error.to_string().contains(phrase.trim()))
+            }
+            _ => false,
+        };
+        if !as_expected {
+            faults.push(format!("{step}\n  gave {:?}", outcome.map(|result| result.to_string())));
+        }
+    }
+    host.shutdown().await.unwrap();
+    target.shutdown().await.unwrap();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[tokio::test]
+async fn disk_methods_answer_as_spdks_do() {
+    play(DISKS, &Options::new()).await;
+}
+
+#[tokio::test]
+async fn a_target_and_its_host_answer_as_spdks_do() {
+    play(FABRIC, &Options::new()).await;
+}
+
+#[tokio::test]
+async fn settings_are_taken_before_the_framework_starts_and_given_back() {
+    play(FRAMEWORK, &Options::new().wait_for_rpc(true)).await;
+}
+
+#[tokio::test]
+async fn unsafe_options_and_slips_are_refused_by_name() {
+    play(REFUSALS, &Options::new().wait_for_rpc(true)).await;
+}
+
+#[test]
+fn a_pattern_fits_only_its_keys_types_and_lengths() {
+    let pattern = json!([{"a b": "#", "c": "$", "d": "?", "e": 1}]);
+    let good = json!({"a": 1, "b": -1, "c": "", "d": false, "e": 1, "further": 0});
+    assert!(fits(&pattern, &json!([good])));
+    assert!(!fits(&pattern, &json!([good, good])));
+    for key in ["a", "b", "c", "d", "e"] {
+        let (mut wrong, mut lacking) = (good.clone(), good.clone());
+        wrong[key] = json!(0.5);
+        lacking.as_object_mut().unwrap().remove(key);
+        assert!(!fits(&pattern, &json!([wrong])) && !fits(&pattern, &json!([lacking])), "{key}");
+    }
+}
+
+async fn methods() -> BTreeSet<String> {
+    let control = start(&Options::new()).await;
+    let listed = control.call("rpc_get_methods", json!({"include_aliases": true})).await.unwrap();
+    control.shutdown().await.unwrap();
+    serde_json::from_value(listed).unwrap()
+}
+
+#[tokio::test]
+async fn the_scripts_call_every_method() {
+    let mut uncalled = methods().await;
+    for step in [DISKS, FABRIC, FRAMEWORK].into_iter().flat_map(steps) {
+        uncalled.remove(step.trim_start_matches("host ").split(' ').next().unwrap());
+    }
+    assert_eq!(uncalled, BTreeSet::new());
+}
+
+#[tokio::test]
+async fn the_manual_lists_exactly_the_methods_that_there_are() {
+    let tables = include_str!("../../../docs/rpc.md").split("\n\n");
+    let rows = tables.filter(|table| table.starts_with("| Method |")).flat_map(str::lines);
+    let first_cells = rows.filter_map(|row| row.split('|').nth(1));
+    let names = first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));
+    let (listed, real) = (BTreeSet::from_iter(names.map(String::from)), methods().await);
+    assert_eq!(Vec::from_iter(listed.symmetric_difference(&real)), Vec::<&String>::new());
+}
