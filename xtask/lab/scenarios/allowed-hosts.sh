@@ -10,7 +10,7 @@ ip address add "$address/32" dev lo
 defer ip address delete "$address/32" dev lo
 
 step "without a host list tgt does not start"
-expect_refusal '--allow-(any-)?host' tgt "${serve[@]}"
+expect_refusal '--allow-(any-)?host' tgt -r second.sock "${serve[@]}"
 
 step "a host that is not listed is refused"
 start_tgt "${serve[@]}" --allow-host "$friend"

@@ -5,7 +5,7 @@ add_scsi_disk 4096
 defer remove_scsi_disk
 
 step "without a host list tgt does not start"
-expect_refusal '--allow-(any-)?host' tgt --disk "$disk"
+expect_refusal '--allow-(any-)?host' tgt -r second.sock --disk "$disk"
 
 serve() {
     start_tgt --allow-any-host --disk "$1"
@@ -38,7 +38,7 @@ mkdir mnt
 mount -o ro "$disk" mnt
 dd if="$disk" of=before bs=1M iflag=direct status=none
 busy="$disk.*(mounted|in use|busy)"
-expect_refusal "$busy" tgt --allow-any-host --disk "$disk"
+expect_refusal "$busy" tgt -r second.sock --allow-any-host --disk "$disk"
 expect_refusal "$busy" bdevperf -w write -q 1 -o 4096 -t 1 --force --disk "$disk"
 expect_data "$disk" 0 before
 umount mnt
