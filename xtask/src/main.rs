@@ -4,6 +4,7 @@
 
 mod lab;
 mod process;
+mod spdk_client;
 
 use std::process::ExitCode;
 
@@ -15,11 +16,14 @@ use clap::Parser;
 enum Task {
     /// Test `tgt` and `bdevperf` against Linux in an emulated guest (needs root and Debian 12)
     Lab(lab::Options),
+    /// Build, change, save and reload a target with SPDK's own client (needs Python 3)
+    SpdkClient(spdk_client::Options),
 }
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Lab(options) => lab::run(&options),
+        Task::SpdkClient(options) => spdk_client::run(&options),
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

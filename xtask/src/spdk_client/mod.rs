@@ -1,0 +1,81 @@
+//! SPDK's own client, `spdk-rpc`, builds, changes, saves and reloads a target.
+
+mod checks;
+mod tgt;
+
+use std::path::{Path, PathBuf};
+use std::process::{self, Command, ExitCode};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use self::tgt::Bench;
+use crate::process::Checked;
+
+/// The release whose methods `tgt` says that it has.
+const VERSION: &str = "26.5";
+
+/// The command line of `cargo xtask spdk-client`.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Options {
+    /// Take `tgt` from this directory instead of building it
+    #[arg(long, value_name = "DIR")]
+    bin_dir: Option<PathBuf>,
+}
+
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let target = match env::var_os("CARGO_TARGET_DIR") {
+        Some(dir) => std::path::absolute(dir)?,
+        None => workspace.join("target"),
+    };
+    let client = install_client(&target.join(format!("spdk-client-{VERSION}")))?;
+    let tgt = match &options.bin_dir {
+        Some(dir) => std::path::absolute(dir.join("tgt"))?,
+        None => {
+            Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+                .current_dir(&workspace)
+                .args(["build", "--package", "millrace-tgt", "--target-dir"])
+                .arg(&target)
+                .run()?;
+            target.join("debug/tgt")
+        }
+    };
+
+    let runs = target.join(format!("spdk-client-run-{}", process::id()));
+    let mut failed = 0;
+    for (name, check) in checks::ALL {
+        let bench = Bench { tgt: tgt.clone(), client: client.clone(), dir: runs.join(name) };
+        fs::create_dir_all(&bench.dir)?;
+        match check(&bench) {
+            Ok(()) => println!("{name:<18} ok"),
+            Err(error) => {
+                failed += 1;
+                println!("{name:<18} FAILED: {error:#}\n  logs are in {}", bench.dir.display());
+            }
+        }
+    }
+    if failed == 0 {
+        fs::remove_dir_all(runs)?;
+    }
+    println!("{} passed, {failed} failed", checks::ALL.len() - failed);
+    Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Returns the client in the virtual environment `dir`, which is made anew unless it works.
+fn install_client(dir: &Path) -> Result<PathBuf> {
+    let client = dir.join("bin/spdk-rpc");
+    if Command::new(&client).arg("--help").read().is_err() {
+        eprintln!("installing spdk {VERSION}");
+        Command::new("python3")
+            .args(["-m", "venv", "--clear"])
+            .arg(dir)
+            .run()
+            .context("SPDK's client needs Python 3 with venv; on Debian, install python3-venv")?;
+        Command::new(dir.join("bin/pip"))
+            .args(["install", "--quiet", "--disable-pip-version-check", "--only-binary", ":all:"])
+            .arg(format!("spdk=={VERSION}"))
+            .run()?;
+    }
+    Ok(client)
+}
