@@ -1,6 +1,6 @@
 # about: The metrics count a Linux host's I/O, and promtool accepts them whatever the disks are called
 # deadline: 180
-# packages: prometheus
+# borrow: prometheus promtool
 
 port=9420
 

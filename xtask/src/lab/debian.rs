@@ -1,8 +1,9 @@
 //! Debian packages. The guest runs on this machine's files, so its tools are installed here.
 
 use std::collections::BTreeSet;
-use std::path::Path;
-use std::process::Command;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command};
 
 use anyhow::{Context, Result};
 
@@ -55,6 +56,26 @@ pub(super) fn unpack_kernel(metapackage: &str, dir: &Path) -> Result<()> {
         .filter_map(|line| line.trim().strip_prefix("Depends: "))
         .find(|name| name.starts_with("linux-image-"))
         .with_context(advice)?;
+    unpack(package, dir)
+}
+
+/// The path of `program` from `package`, which is unpacked under `cache` the first time. Installing a
+/// server's package would start the server.
+pub(super) fn borrow(package: &str, program: &str, cache: &Path) -> Result<PathBuf> {
+    let kept = cache.join(program);
+    if !kept.exists() {
+        let dir = cache.join(format!("{package}-{}", process::id()));
+        fs::create_dir_all(&dir)?;
+        update_lists();
+        unpack(package, &dir)?;
+        fs::rename(dir.join("usr/bin").join(program), &kept)
+            .with_context(|| format!("{package} has no program {program}"))?;
+        fs::remove_dir_all(dir)?;
+    }
+    Ok(kept)
+}
+
+fn unpack(package: &str, dir: &Path) -> Result<()> {
     eprintln!("fetching {package}");
     // apt's own unprivileged user may be unable to reach `dir`.
     apt_get()

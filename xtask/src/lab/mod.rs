@@ -67,7 +67,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         Some(dir) => dir.clone(),
         None => build_programs(workspace, &target)?,
     };
-    let programs = PROGRAMS.map(|(program, _)| bin_dir.join(program));
+    let mut programs = PROGRAMS.map(|(program, _)| bin_dir.join(program)).to_vec();
     for program in &programs {
         ensure!(program.is_file(), "{} does not exist; check --bin-dir", program.display());
     }
@@ -75,6 +75,9 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     debian::install_missing(scenarios.iter().flat_map(|scenario| &scenario.packages))?;
     let cache = target.join("guest");
     let kernel = Kernel::fetch(&cache)?;
+    for (package, program) in scenarios.iter().flat_map(|scenario| &scenario.borrowed) {
+        programs.push(debian::borrow(package, program, &cache)?);
+    }
     let share = Share::create(cache.join(format!("run-{}", process::id())), &scripts, &programs)?;
     kernel.write_initramfs(&scripts.join("guest/init"), &share.initramfs())?;
 

@@ -35,6 +35,8 @@ pub(super) struct Scenario {
     pub(super) name: String,
     pub(super) about: String,
     pub(super) packages: Vec<String>,
+    /// Packages, and the one program that is taken from each.
+    pub(super) borrowed: Vec<(String, String)>,
     pub(super) machine: Machine,
     quick_deadline: Duration,
 }
@@ -50,7 +52,7 @@ impl Scenario {
     /// The header is the comment lines that open the script.
     fn parse(name: &str, script: &str) -> Result<Self> {
         let (mut about, mut seconds) = (None, None);
-        let mut packages = Vec::new();
+        let (mut packages, mut borrowed) = (Vec::new(), Vec::new());
         let mut machine = Machine::default();
         for line in script.lines().map_while(|line| line.strip_prefix("# ")) {
             let (key, value) =
@@ -60,6 +62,11 @@ impl Scenario {
                 "about" => about = Some(value.to_owned()),
                 "deadline" => seconds = Some(value.parse().context("`deadline` takes seconds")?),
                 "packages" => packages.extend(words),
+                "borrow" => {
+                    let usage = "`borrow` takes a package and one of its programs";
+                    let (package, program) = value.split_once(' ').context(usage)?;
+                    borrowed.push((package.to_owned(), program.to_owned()));
+                }
                 "qemu" => machine.qemu_args.extend(words),
                 "image" => {
                     let usage = "`image` takes a file name and a size in MiB";
@@ -67,13 +74,16 @@ impl Scenario {
                     let size_mib = size.parse().context(usage)?;
                     machine.images.push(Image { name: name.to_owned(), size_mib });
                 }
-                _ => bail!("unknown key `{key}`; use about, deadline, packages, qemu or image"),
+                _ => bail!(
+                    "unknown key `{key}`; use about, deadline, packages, borrow, qemu or image"
+                ),
             }
         }
         Ok(Self {
             name: name.to_owned(),
             about: about.context("the header lacks `# about: TEXT`")?,
             packages,
+            borrowed,
             machine,
             quick_deadline: Duration::from_secs(
                 seconds.context("the header lacks `# deadline: SECONDS`")?,
