@@ -147,9 +147,13 @@ impl Control {
         let startup = lock(&self.0.startup).take();
         let Startup { steps, new_store } =
             startup.ok_or_else(|| Error::new(-1, "The framework is being initialized already."))?;
+        for step in steps.iter().filter(|step| step.method.name == "nvmf_subsystem_add_listener") {
+            self.state().foresee_listener(&step.params);
+        }
         for step in steps {
             step.run(self).await?;
         }
+        self.state().foreseen.clear();
         if let Some(store) = new_store {
             let _changing = self.0.changing.lock().await;
             *lock(&self.0.store) = Some(store);

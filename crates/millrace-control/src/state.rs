@@ -32,6 +32,8 @@ pub(crate) struct State {
     pub(crate) exports: HashMap<String, (String, u32)>,
     pub(crate) subsystems: HashMap<String, SubsystemEntry>,
     pub(crate) ports: BTreeMap<SocketAddr, Port>,
+    /// During the start, the NQNs that will listen on each address.
+    pub(crate) foreseen: HashMap<SocketAddr, Vec<String>>,
     serial: u64,
     /// The first number that an unnamed RAM disk may get.
     pub(crate) next_malloc: u64,

@@ -137,9 +137,18 @@ async fn create(
     let spec: DiskSpec =
         text.parse().map_err(|cause| Kind::INVALID.because(format!("disk {name:?}: {cause}")))?;
     let product = product.unwrap_or_else(|| product_of(&spec));
-    let check_free = || match call.control.state().disks.contains_key(&name) {
-        true => Err(Kind::EXISTS.because(format!("disk {name:?} already exists"))),
-        false => Ok(()),
+    let check_free = || {
+        let state = call.control.state();
+        if state.disks.contains_key(&name) {
+            return Err(Kind::EXISTS.because(format!("disk {name:?} already exists")));
+        }
+        // The controller is restored first, and may have that namespace by then.
+        if state.could_be_remote(&name) && !call.is_restoring() {
+            return Err(Kind::EXISTS.because(format!(
+                "the name {name:?} is kept for a namespace of an attached controller; choose another"
+            )));
+        }
+        Ok(())
     };
     check_free()?;
     let patience = if call.is_restoring() { RESTORE_PATIENCE } else { DEADLINE };
@@ -206,7 +215,9 @@ async fn open(
         spec = spelling::stand_in(&spec);
     }
     let opening = control.on_reactor(move || async move {
-        let disk = spelling::open_as(&spec, &name, pin.map(|pin| pin.uuid)).await?;
+        // A UUID that is given replaces the NGUID too, and a remote namespace has one of its own.
+        let uuid = pin.filter(|pin| pin.backing != Some(pin.uuid)).map(|pin| pin.uuid);
+        let disk = spelling::open_as(&spec, &name, uuid).await?;
         // A disk that no reactor can use should fail here, not at a host's first read.
         disk.channel().map_err(io::Error::other)?;
         pin.map_or(Ok(()), |pin| pin.check(&disk)).map_err(io::Error::other)?;

@@ -120,6 +120,7 @@ async fn get_config(mut call: Call) -> Result<Value, Error> {
     let state = call.control.state();
     let mut records = state.records.in_order();
     records.retain(|(_, record)| section_of(&record.method) == Some(&section));
+    records.retain(|(key, _)| !super::qos::is_orphan(&state, key));
     records.sort_by_key(|(_, record)| record.method == "nvmf_subsystem_add_listener");
     let entry = |(key, record): (&Key, &Record)| json!({"method": record.method, "params": exported(&state, key, record)});
     let mut calls = Vec::from_iter(records.into_iter().map(entry));

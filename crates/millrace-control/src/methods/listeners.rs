@@ -15,6 +15,7 @@ use super::{Call, Method, Origin, method, tuning};
 use crate::control::{Control, Stage};
 use crate::error::{Error, Kind};
 use crate::mend::{note, report_missing};
+use crate::params::Params;
 use crate::record::key;
 use crate::state::{Port, State};
 
@@ -36,6 +37,26 @@ impl State {
         } else {
             Ok(Some(self.subsystem(nqn)?.live.clone()))
         }
+    }
+
+    /// Notes a listener that the start will add, so that its subsystem is there as soon as the socket
+    /// is. A host that is told that its subsystem is not on the port may give up for good.
+    /// Mistakes are left for the call itself to report.
+    pub(crate) fn foresee_listener(&mut self, params: &Value) -> Option<()> {
+        let fields = params["listen_address"].clone();
+        let mut fields = Params::new("nvmf_subsystem_add_listener", fields).ok()?;
+        let address = Address::read(&mut fields).ok()?.describe();
+        let ip = address["traddr"].as_str()?.parse().ok()?;
+        let port = address["trsvcid"].as_str()?.parse().ok().filter(|&port| port != 0)?;
+        let nqn = params["nqn"].as_str()?.into();
+        self.foreseen.entry(SocketAddr::new(ip, port)).or_default().push(nqn);
+        Some(())
+    }
+
+    /// Only the first socket on `address` gets them, since a later step may take one off again.
+    fn take_foreseen(&mut self, address: SocketAddr) -> Vec<Subsystem> {
+        let nqns = self.foreseen.remove(&address).into_iter().flatten();
+        nqns.filter_map(|nqn| Some(self.subsystems.get(&nqn)?.live.clone())).collect()
     }
 
     /// Takes `nqn` off `address`. The future waits for the socket to close, if it was the last there.
@@ -100,7 +121,9 @@ async fn add(mut call: Call) -> Result<Value, Error> {
         None if call.is_dry_run() => Err("this is only a check".into()),
         None => {
             let patience = if call.origin == Origin::Rpc { Duration::ZERO } else { PORT_PATIENCE };
-            bind(&call.control, address, subsystem.clone(), patience).await
+            let mut subsystems = call.control.state().take_foreseen(address);
+            subsystems.extend(subsystem.clone());
+            bind(&call.control, address, subsystems, patience).await
         }
     };
     match &live {

@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 use super::{Call, Method, method};
 use crate::error::{Error, Kind};
 use crate::record::key;
+use crate::state::State;
+use crate::store::Key;
 
 pub(super) const METHODS: &[Method] = &[method!("bdev_set_qos_limit", Runtime, set_limits)];
 
@@ -31,6 +33,17 @@ pub(super) fn describe(mut limits: RateLimits) -> Value {
     Value::Object(
         shown.map(|(_, (name, unit, limit))| (name.into(), json!(*limit / unit))).collect(),
     )
+}
+
+/// Whether `key` is that of the limits of a remote namespace which its controller no longer has.
+/// A configuration that named them would not load.
+pub(super) fn is_orphan(state: &State, key: &Key) -> bool {
+    let [_, disk, _] = &key[..] else { return false };
+    let controller = disk.rsplit_once('n').and_then(|(name, _)| state.controllers.get(name));
+    *key == key::limits(disk)
+        && controller.is_some_and(|controller| controller.live.is_ok())
+        && !state.disks.contains_key(disk)
+        && !state.exports.contains_key(disk)
 }
 
 /// A limit that is not given stays as it is, and zero lifts one.
@@ -60,6 +73,8 @@ async fn set_limits(mut call: Call) -> Result<Value, Error> {
             Err(_) if call.is_restoring() || call.is_dry_run() && state.could_be_remote(&name) => {
                 name
             }
+            // A remote namespace's limits outlast it, in case it returns.
+            Err(_) if state.limits.contains_key(&name) => name,
             Err(error) => return Err(error),
         };
         (name.clone(), state.limits.get(&name).copied().unwrap_or_default())
