@@ -142,7 +142,8 @@ fn damaged_data_fails_its_command_retryably_and_stores_nothing() {
     let rig = Rig::new();
     let (_admin, mut io) = rig.associate(Format::DIGESTS, Connect::ADMIN);
     let data = pattern(1, 96 * KIB);
-    for command in [Cmd::write(0, &data[..4096]), Cmd::deallocate(&[(0, 1)])] {
+    let needless = Cmd::write_zeroes(0, 4096).inline(&data[..4096]);
+    for command in [Cmd::write(0, &data[..4096]), Cmd::deallocate(&[(0, 1)]), needless] {
         for from_end in [1, 4, 5, 4100] {
             let (cid, mut capsule) = io.capsule(command.clone());
             *capsule.iter_mut().nth_back(from_end - 1).unwrap() ^= 0x10;

@@ -12,6 +12,7 @@ use std::task::{Context, Poll};
 use crc_fast::{CrcAlgorithm, Digest};
 use nvme_spec::tcp::FatalError;
 use reactor_runtime::net::TcpStream;
+use rustix::io::Errno;
 
 pub(crate) use self::parser::Sink;
 pub(crate) use self::receiver::{Ended, Receiver};
@@ -39,6 +40,11 @@ impl Socket for TcpStream {
     fn poll_write(&self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         self.poll_write(cx, bufs)
     }
+}
+
+/// The kernel is short of memory, which passes.
+pub(crate) fn is_shortage(cause: &io::Error) -> bool {
+    matches!(Errno::from_io_error(cause), Some(Errno::NOBUFS | Errno::NOMEM))
 }
 
 /// A breach of the protocol by the peer, as a termination request reports it.

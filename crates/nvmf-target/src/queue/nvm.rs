@@ -49,7 +49,11 @@ impl Queue {
             NvmOpcode::READ | NvmOpcode::WRITE | NvmOpcode::COMPARE => {
                 self.begin_transfer(tag, data)
             }
-            NvmOpcode::FLUSH | NvmOpcode::WRITE_ZEROES => self.begin_without_data(tag),
+            NvmOpcode::FLUSH | NvmOpcode::WRITE_ZEROES => match data {
+                // Its data pointer means nothing, but a capsule that arrived damaged is not acted on.
+                Data::Invalid(damaged @ Status::TRANSIENT_TRANSPORT_ERROR) => Err(damaged),
+                _ => self.begin_without_data(tag),
+            },
             NvmOpcode::DATASET_MANAGEMENT => self.begin_dataset_management(tag, data),
             NvmOpcode::FABRICS => Err(admin_only(self.command(tag))),
             _ => Err(Status::INVALID_OPCODE),

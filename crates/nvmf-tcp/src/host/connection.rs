@@ -6,11 +6,10 @@ use std::task::{Context, Poll, ready};
 use nvme_host::internal::{Link, Queue, QueueSpec, Tag, Wake, error};
 use nvme_host::{Error, ErrorKind};
 use nvme_spec::tcp::{IcReq, PduType};
-use rustix::io::Errno;
 
 use super::inbound::{Inbound, Session, Stage};
 use super::transfers::{Transfer, Transfers};
-use crate::wire::{Ended, Fault, Receiver, Sender, Socket};
+use crate::wire::{Ended, Fault, Receiver, Sender, Socket, is_shortage};
 
 /// The most reads, and the most writes, before the reactor's other work has its turn.
 const CALLS_PER_TURN: usize = 8;
@@ -120,11 +119,6 @@ impl<S: Stream> Connection<S> {
             _ => error(ErrorKind::Protocol, format!("the target broke the protocol: {fault}")),
         }
     }
-}
-
-/// The kernel is short of memory, which passes.
-fn is_shortage(cause: &io::Error) -> bool {
-    matches!(Errno::from_io_error(cause), Some(Errno::NOBUFS | Errno::NOMEM))
 }
 
 impl<S: Stream> Link for Connection<S> {

@@ -2,8 +2,9 @@
 
 use std::io;
 use std::mem::offset_of;
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nvme_spec::tcp::{
     CapsuleCmd, CapsuleResp, DataHeader, FatalError, Framing, IcReq, IcResp, PFV, PduType, R2t,
@@ -11,10 +12,12 @@ use nvme_spec::tcp::{
 };
 use nvme_spec::{Command, Completion, SglKind, Status};
 use nvmf_target::internal::{Data, MAX_TRANSFER, Overrun, Payload, Queue, Tag, Work};
-use reactor_runtime::time;
+use reactor_runtime::time::{self, Sleep};
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
-use crate::wire::{Fault, Sender, Sink, Socket, Store};
+use crate::wire::{Fault, Sender, Sink, Socket, Store, is_shortage};
+
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(1);
 
 /// Counts the responses whose data has gone. Their buffers are freed as it does.
 #[derive(Default)]
@@ -64,6 +67,7 @@ pub(super) struct Endpoint {
     /// When a stall check first saw this end waiting, with nothing finished since.
     sending_since: Option<Instant>,
     receiving_since: Option<Instant>,
+    send_retry: Option<Sleep>,
 }
 
 impl Endpoint {
@@ -78,6 +82,7 @@ impl Endpoint {
             fetch_count: 0,
             sending_since: None,
             receiving_since: None,
+            send_retry: None,
         }
     }
 
@@ -155,7 +160,14 @@ impl Endpoint {
         socket: &impl Socket,
     ) -> Poll<io::Result<()>> {
         let mut sent = Sent::default();
-        ready!(self.sender.poll_send(cx, socket, &mut sent))?;
+        match ready!(self.sender.poll_send(cx, socket, &mut sent)) {
+            // No event will say that it has passed. If it lasts, the stall deadline ends it.
+            Err(cause) if is_shortage(&cause) => {
+                let retry = self.send_retry.insert(time::sleep(SHORTAGE_PAUSE));
+                return Pin::new(retry).poll(cx).map(Ok);
+            }
+            outcome => outcome?,
+        }
         self.queue.retire(sent.0);
         if sent.0 > 0 || self.sender.is_empty() {
             self.sending_since = None;
@@ -325,5 +337,59 @@ impl Sink for Endpoint {
             }
             Incoming::Nobody => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::{Cell, RefCell};
+    use std::future::poll_fn;
+    use std::io::{IoSlice, IoSliceMut};
+
+    use nvme_spec::discovery::TransportType;
+    use nvmf_target::Target;
+    use nvmf_target::internal::{Acceptor, Limits, Port};
+    use reactor_runtime::{Options, Reactor};
+    use rustix::io::Errno;
+
+    use super::*;
+
+    struct Short {
+        failures: Cell<u32>,
+        sent: RefCell<Vec<u8>>,
+    }
+
+    impl Socket for Short {
+        fn poll_read(
+            &self,
+            _: &mut Context<'_>,
+            _: &mut [IoSliceMut<'_>],
+        ) -> Poll<io::Result<usize>> {
+            Poll::Pending
+        }
+
+        fn poll_write(&self, _: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+            let Some(left) = self.failures.get().checked_sub(1) else {
+                return Poll::Ready(io::Write::write_vectored(&mut *self.sent.borrow_mut(), bufs));
+            };
+            self.failures.set(left);
+            Poll::Ready(Err(Errno::NOBUFS.into()))
+        }
+    }
+
+    #[test]
+    fn a_send_that_fails_for_lack_of_buffers_is_tried_again_unaided() {
+        let reactor = Reactor::new(&Options::new()).unwrap();
+        let (target, address) = (Target::new(&[reactor.handle()]), ([127, 0, 0, 1], 1).into());
+        let port =
+            Port { transport: TransportType::TCP, address, advertised: None, limits: Limits::MOST };
+        let acceptor = Acceptor::new(&target, port).unwrap();
+        let socket = Short { failures: Cell::new(3), sent: RefCell::default() };
+        reactor.block_on(async {
+            let mut endpoint = Endpoint::new(Queue::new(acceptor.admit(address, address).unwrap()));
+            endpoint.initialize(&IcReq::new(0, 0)).unwrap();
+            poll_fn(|cx| endpoint.poll_send(cx, &socket)).await.unwrap();
+        });
+        assert_eq!(socket.sent.borrow().len(), IcResp::SIZE);
     }
 }
