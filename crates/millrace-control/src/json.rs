@@ -4,6 +4,7 @@ use std::fmt;
 
 use jsonc_parser::ast;
 use jsonc_parser::common::Ranged;
+use jsonc_parser::errors::{ParseError, ParseErrorKind};
 use jsonc_parser::{CollectOptions, ParseOptions};
 use serde_json::{Map, Value};
 
@@ -72,13 +73,18 @@ pub(crate) fn parse(bytes: &[u8], dialect: Dialect) -> Result<Value, Mistake> {
         allow_extended_string_escapes: false,
     };
     let tree = jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &options)
-        .map_err(|error| Mistake::at(bytes, error.range().start, lower(error.kind())))?;
+        .map_err(|error| Mistake::at(bytes, error.range().start, explain(&error, text)))?;
     let root = tree.value.ok_or_else(|| Mistake::at(bytes, 0, "there is no JSON value"))?;
     convert(root, 0).map_err(|(offset, cause)| Mistake::at(bytes, offset, cause))
 }
 
-fn lower(sentence: impl fmt::Display) -> String {
-    let mut sentence = sentence.to_string();
+fn explain(error: &ParseError, text: &str) -> String {
+    let found = text.get(error.range().start..).and_then(|rest| rest.chars().next());
+    if let (ParseErrorKind::UnexpectedToken, Some(found)) = (error.kind(), found) {
+        // It may be invisible, or look like another.
+        return format!("unexpected {found:?}");
+    }
+    let mut sentence = error.kind().to_string();
     if let Some(first) = sentence.get_mut(..1) {
         first.make_ascii_lowercase();
     }
@@ -94,9 +100,15 @@ fn convert(node: ast::Value<'_>, depth: usize) -> Result<Value, (usize, String)>
         ast::Value::NullKeyword(_) => Value::Null,
         ast::Value::BooleanLit(flag) => flag.value.into(),
         ast::Value::StringLit(text) => text.value.into(),
-        ast::Value::NumberLit(number) => Value::Number(
-            number.value.parse().map_err(|_| (start, "the number is out of range".into()))?,
-        ),
+        ast::Value::NumberLit(number) => {
+            // JSON has one kind of number, and some generators write every one with a point.
+            let whole = number
+                .value
+                .split_once('.')
+                .filter(|(_, rest)| rest.bytes().all(|digit| digit == b'0'));
+            let digits = whole.map_or(number.value, |(digits, _)| digits);
+            Value::Number(digits.parse().map_err(|_| (start, "the number is out of range".into()))?)
+        }
         ast::Value::Array(array) => {
             let items = array.elements.into_iter().map(|item| convert(item, depth + 1));
             Value::Array(items.collect::<Result<_, _>>()?)
@@ -164,6 +176,7 @@ mod tests {
     #[test]
     fn a_mistake_has_its_line_and_its_column_in_characters() {
         assert_eq!(mistake("{\r\n \"é\": ]}"), "line 2, column 7: unexpected close bracket");
+        assert_eq!(mistake("[“a”]"), "line 1, column 2: unexpected '“'");
         assert_eq!(mistake("[1e999]"), "line 1, column 2: the number is out of range");
         assert_eq!(mistake(" // nothing"), "line 1, column 1: there is no JSON value");
         assert!(mistake(b"[\n\"a\xe9\"]").starts_with("line 2, column 3: this is not UTF-8"));
@@ -171,6 +184,11 @@ mod tests {
             mistake("{\"a\": 1,\n \"\\u0061\": 2}"),
             "line 2, column 2: the key \"a\" is given twice; keep one"
         );
+    }
+
+    #[test]
+    fn a_whole_number_may_have_a_point() {
+        assert_eq!(parse_json("[4096.0, 7.00, 1.5, 1.0e1]").unwrap(), json!([4096, 7, 1.5, 10.0]));
     }
 
     #[test]

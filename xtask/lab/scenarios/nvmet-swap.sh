@@ -123,7 +123,7 @@ step "nvmet goes, and tgt takes over"
 rm "$port/subsystems/testnqn"
 rm "$subsystem/allowed_hosts/$host"
 rmdir "$port" "$subsystem"/namespaces/{1,5,9} "$subsystem" "$nvmet/hosts/$host"
-start_tgt -c nvmet.json -r "$PWD/rpc.sock"
+start_tgt -c nvmet.json
 expect_match "the log" "$(<tgt.err)" 'namespace 9: it is disabled'
 more_rounds
 touch stop
@@ -140,4 +140,5 @@ mount -o ro "${disk_dev}p1" mnt
 cmp data mnt/before
 cmp fresh mnt/busy
 umount mnt
-check_kernel_log 'nvme[0-9]+: (starting error recovery|failed to (connect socket|send request))'
+lost="starting error recovery|failed to (connect socket|send request)"
+check_kernel_log "nvme[0-9]+: ($lost)|no usable path - requeuing I/O"
