@@ -189,16 +189,11 @@ impl Call {
         turn: MutexGuard<'_, ()>,
         removal: impl Future<Output = ()> + Send + 'static,
     ) -> Result<Value, Error> {
-        let mut removal = Box::pin(removal);
-        // The first poll makes the change, which the next call must see.
-        if futures_lite::future::poll_once(&mut removal).await.is_none() {
-            drop(turn);
-            if timeout_at(self.deadline, tokio::spawn(removal)).await.is_err() {
-                tracing::warn!(
-                    method = self.method,
-                    "a disk has not finished its I/O; its name stays taken until it does"
-                );
-            }
+        if !drains_by(self.deadline, turn, removal).await {
+            tracing::warn!(
+                method = self.method,
+                "a disk has not finished its I/O; its name stays taken until it does"
+            );
         }
         Ok(true.into())
     }
@@ -208,4 +203,19 @@ impl Call {
         self.params.only("tgt_name", "nvmf_tgt")?;
         self.params.required("nqn")
     }
+}
+
+/// Gives up `turn` once `removal` has begun, and says whether it ended in time. It goes on regardless.
+async fn drains_by(
+    deadline: Instant,
+    turn: MutexGuard<'_, ()>,
+    removal: impl Future<Output = ()> + Send + 'static,
+) -> bool {
+    let mut removal = Box::pin(removal);
+    // The first poll makes the change, which the next call must see.
+    if futures_lite::future::poll_once(&mut removal).await.is_some() {
+        return true;
+    }
+    drop(turn);
+    timeout_at(deadline, tokio::spawn(removal)).await.is_ok()
 }

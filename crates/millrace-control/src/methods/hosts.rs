@@ -1,9 +1,13 @@
 //! Who may connect to a subsystem, and who sees its hidden namespaces.
 
-use nvme_spec::Nqn;
-use serde_json::Value;
+use std::time::Duration;
 
-use super::{Call, Method, method};
+use nvme_spec::Nqn;
+use nvmf_target::internal::{allow_lenient_host, host_drained};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{Call, Method, drains_by, method};
 use crate::error::{Error, Kind, nearest};
 use crate::record::key;
 use crate::state::Presence;
@@ -38,15 +42,15 @@ async fn add(mut call: Call) -> Result<Value, Error> {
     call.save([(key::host(&nqn, &host), Some(call.record()))]).await?;
     let mut state = call.control.state();
     let subsystem = state.subsystem(&nqn)?;
-    nvmf_target::internal::allow_lenient_host(&subsystem.live, &host)
-        .map_err(|cause| Kind::INTERNAL.because(cause))?;
+    allow_lenient_host(&subsystem.live, &host).map_err(|cause| Kind::INTERNAL.because(cause))?;
     subsystem.hosts.insert(host);
     Ok(true.into())
 }
 
 async fn remove(mut call: Call) -> Result<Value, Error> {
     let (nqn, host): (_, String) = (call.nqn()?, call.params.required("host")?);
-    call.params.tuning(&["timeout_ms"]);
+    let patience =
+        call.params.nonzero::<u32>("timeout_ms")?.map(|ms| Duration::from_millis(ms.into()));
     call.params.finish()?;
     let turn = call.turn().await?;
     {
@@ -66,7 +70,15 @@ async fn remove(mut call: Call) -> Result<Value, Error> {
     };
     live.disallow_host(&host).map_err(|cause| Kind::INTERNAL.because(cause))?;
     // Whoever fences a host this way counts on its writes having ended by the reply.
-    call.drain(turn, async move { nvmf_target::internal::host_drained(&live, &host).await }).await
+    let deadline =
+        patience.map_or(call.deadline, |patience| call.deadline.min(Instant::now() + patience));
+    match drains_by(deadline, turn, async move { host_drained(&live, &host).await }).await {
+        true => Ok(true.into()),
+        false => {
+            Err(Kind::TIMED_OUT
+                .because("the host is removed, but a disk has yet to finish its I/O"))
+        }
+    }
 }
 
 async fn allow_any(mut call: Call) -> Result<Value, Error> {

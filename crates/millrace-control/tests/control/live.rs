@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::net::TcpListener;
 
+use bdev_core::internal::Gate;
+use bdev_core::{Disk, NullDisk};
 use millrace_control::{Config, check};
 use serde_json::{Value, json};
 
@@ -55,6 +57,28 @@ async fn a_removed_host_is_cut_off_and_cannot_return() {
     let queues = target.ok("nvmf_subsystem_get_qpairs", json!({"nqn": ONE})).await;
     assert!(queues.as_array().unwrap().iter().all(|queue| queue["qid"] == 0), "{queues}");
     assert!(target.connect(ONE).await.unwrap_err().to_string().contains("allow"));
+}
+
+#[tokio::test]
+async fn removing_a_host_whose_write_is_stuck_is_not_reported_as_done() {
+    let (target, lower) = (Tgt::empty().await, Disk::new("lower", NullDisk::new(512, 8)).unwrap());
+    let gate = Gate::new(lower, |_| ());
+    target.ok("bdev_null_create", null("Null0")).await;
+    target.serve(ONE, "Null0", "127.0.0.1").await;
+    target.ok("nvmf_subsystem_remove_ns", json!({"nqn": ONE, "nsid": 1})).await;
+    let subsystem = target.0.target().subsystem(ONE).unwrap();
+    subsystem.add_namespace(&Disk::new("gated", gate.clone()).unwrap(), None).unwrap();
+    target.ok("nvmf_subsystem_add_host", json!({"nqn": ONE, "host": HOST})).await;
+    target.ok("nvmf_subsystem_allow_any_host", json!({"nqn": ONE, "allow_any_host": false})).await;
+    let disk = target.connect(ONE).await.unwrap();
+    gate.hold(true);
+    let _write = disk.write(0, disk.alloc(512).await.unwrap());
+    eventually(async || gate.held() == 1).await;
+
+    let removal = json!({"nqn": ONE, "host": HOST, "timeout_ms": 20});
+    assert!(target.refusal("nvmf_subsystem_remove_host", removal).await.contains("yet to finish"));
+    gate.release();
+    eventually(async || subsystem.controllers() == 0).await;
 }
 
 #[tokio::test]
