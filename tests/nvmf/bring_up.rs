@@ -51,16 +51,17 @@ fn identify_controller_has_what_linux_insists_on() {
     let rig = Rig::new();
     let data = rig.admin().ok(Cmd::identify(1, 0)).data;
     for (name, offset, len, value) in [
-        ("CMIC", 76, 1, 0b11),
+        ("CMIC", 76, 1, 0b1011),
         ("MDTS", 77, 1, 10),
         ("VER", 80, 4, 0x2_0000),
-        ("OAES", 92, 4, 1 << 8),
+        ("OAES", 92, 4, 1 << 8 | 1 << 11),
         ("CTRATT", 96, 4, 1),
         ("CNTRLTYPE", 111, 1, 1),
         ("OACS", 256, 2, 0),
         ("AERL", 259, 1, 3),
         ("APSTA", 265, 1, 0),
         ("KAS", 320, 2, 1),
+        ("ANAGRPMAX and NANAGRPID", 344, 8, 1 | 1 << 32),
         ("SQES and CQES", 512, 2, 0x4466),
         ("MAXCMD", 514, 2, 1024),
         ("NN", 516, 4, 1024),
@@ -68,6 +69,7 @@ fn identify_controller_has_what_linux_insists_on() {
         ("FUSES", 522, 2, 1),
         ("VWC", 525, 1, 0b111),
         ("SGLS", 536, 4, 1 | 1 << 20 | 1 << 21),
+        ("MNAN", 540, 4, 1024),
         ("IOCCSZ", 1792, 4, (64 + IN_CAPSULE_LEN as u64) / 16),
         ("IORCSZ", 1796, 4, 1),
         ("ICDOFF", 1800, 2, 0),

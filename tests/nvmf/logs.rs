@@ -11,6 +11,17 @@ fn entries_with(mask: u64, table: &[u8]) -> Vec<u8> {
 }
 
 #[test]
+fn every_namespace_is_in_one_optimized_ana_group() {
+    let rig = Rig::new();
+    rig.subsystem.add_namespace(&null_disk(), Some(7)).unwrap();
+    let mut admin = rig.admin();
+    let log = admin.ok(Cmd::log(0x0c, 0, 64)).data;
+    let fields = [(8, 2), (16, 4), (20, 4), (32, 1), (48, 4), (52, 4), (56, 4)];
+    assert_eq!(fields.map(|(offset, len)| le(&log, offset, len)), [1, 1, 2, 1, 1, 7, 0]);
+    assert_eq!(le(&admin.ok(Cmd::identify(0, 7)).data, 92, 4), 1, "ANAGRPID");
+}
+
+#[test]
 fn the_logs_features_and_commands_that_are_listed_are_those_that_work() {
     let rig = Rig::new();
     let (mut admin, mut io) = rig.host(HOST);
@@ -18,7 +29,7 @@ fn the_logs_features_and_commands_that_are_listed_are_those_that_work() {
         (0..=255).filter(|&id| conn.run(command(id)).status != unknown | DNR).collect()
     };
     let logs = entries_with(1, &admin.ok(Cmd::log(0x00, 0, 1024)).data);
-    assert_eq!(logs, [0x00, 0x01, 0x02, 0x03, 0x04, 0x05, 0x12]);
+    assert_eq!(logs, [0x00, 0x01, 0x02, 0x03, 0x04, 0x05, 0x0c, 0x12]);
     assert_eq!(working(&mut admin, &|id| Cmd::log(id, 0, 512), INVALID_LOG), logs);
 
     let features = entries_with(1, &admin.ok(Cmd::log(0x12, 0, 1024)).data);

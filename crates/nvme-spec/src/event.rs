@@ -11,6 +11,7 @@ masks! {
         CRITICAL_WARNINGS = 0xff,
         NAMESPACE_ATTRIBUTE = 1 << 8,
         FIRMWARE_ACTIVATION = 1 << 9,
+        ANA_CHANGE = 1 << 11,
         DISCOVERY_LOG_CHANGE = 1 << 31,
     }
 }

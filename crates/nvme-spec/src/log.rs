@@ -12,6 +12,7 @@ open_enum! {
         FIRMWARE_SLOT = 0x03,
         CHANGED_NAMESPACES = 0x04,
         COMMAND_EFFECTS = 0x05,
+        ANA = 0x0c,
         FEATURE_EFFECTS = 0x12,
         DISCOVERY = 0x70,
     }
@@ -125,6 +126,27 @@ layout! {
         /// [`effects`] bits for each I/O opcode.
         1024 => pub iocs: [U32; 256],
         2048 => pub rsvd2048: [u8; 2048],
+    }
+}
+
+layout! {
+    /// The start of Asymmetric Namespace Access (0Ch). The groups follow.
+    pub struct AnaHeader [16] {
+        0 => pub change_count: U64,
+        8 => pub groups: U16,
+        10 => pub rsvd10: [u8; 6],
+    }
+}
+
+layout! {
+    /// An ANA Group Descriptor. Its NSIDs follow, in ascending order.
+    pub struct AnaGroup [32] {
+        0 => pub id: U32,
+        4 => pub nsids: U32,
+        8 => pub change_count: U64,
+        /// 1 is optimized.
+        16 => pub state: u8,
+        17 => pub rsvd17: [u8; 15],
     }
 }
 

@@ -231,7 +231,7 @@ async fn remove(mut call: Call) -> Result<Value, Error> {
     call.drain(turn, closed).await
 }
 
-/// Hosts are told of no asymmetry, so to them every path is optimized.
+/// Every path is optimized, whatever group a namespace was given.
 async fn get(mut call: Call) -> Result<Value, Error> {
     let nqn = call.nqn()?;
     call.params.finish()?;

@@ -58,7 +58,9 @@ async fn add(mut call: Call) -> Result<Value, Error> {
     let nqn = call.nqn()?;
     let mut fields = call.params.nested("namespace")?;
     let (disk, asked): (String, _) = (fields.required("bdev_name")?, fields.nonzero("nsid")?);
-    let uuid = fields.optional::<Uuid>("uuid")?.filter(|uuid| !uuid.is_nil());
+    // To SPDK a nil UUID is the default. Beside an NGUID it means none, as it does to nvmet.
+    let has_nguid = fields.optional::<String>("nguid")?.is_some();
+    let uuid = fields.optional::<Uuid>("uuid")?.filter(|uuid| has_nguid || !uuid.is_nil());
     let eui64 = hex(&mut fields, "eui64")?.filter(|eui64| *eui64 != [0; 8]);
     // A UUID of the user's replaces the disk's in the NGUID too, so that two targets agree on both.
     let nguid = hex(&mut fields, "nguid")?.or(uuid.map(Uuid::into_bytes));

@@ -92,7 +92,11 @@ impl Context<'_> {
                 state.settings.event_config = value
                     & match self.is_discovery() {
                         true => config::DISCOVERY_LOG_CHANGE,
-                        false => config::CRITICAL_WARNINGS | config::NAMESPACE_ATTRIBUTE,
+                        false => {
+                            config::CRITICAL_WARNINGS
+                                | config::NAMESPACE_ATTRIBUTE
+                                | config::ANA_CHANGE
+                        }
                     };
             }
             _ => drop(state.settings.remembered.insert(id.0, value)),

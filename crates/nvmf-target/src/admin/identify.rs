@@ -20,6 +20,12 @@ use crate::namespace::{Identifier, Identifiers, Namespace};
 /// FRMW: one firmware slot, which is read-only.
 const ONE_READ_ONLY_SLOT: u8 = 0b11;
 
+/// ANACAP: the one state is optimized, and a namespace stays in its group.
+const OPTIMIZED_FIXED_GROUPS: u8 = 1 | 1 << 6;
+
+/// Every namespace is in it.
+pub(super) const ANA_GROUP: u32 = 1;
+
 impl Context<'_> {
     pub(super) fn identify(&self, command: &Command) -> Result<Vec<u8>, Status> {
         let (cns, nsid) = (command.cns(), command.nsid());
@@ -98,10 +104,16 @@ impl Context<'_> {
         let capsule = Command::SIZE + self.limits().in_capsule_len;
         IdentifyController {
             cntrltype: ControllerType::IO,
-            cmic: cmic::MULTI_PORT | cmic::MULTI_CONTROLLER,
+            // nvmet always reports ANA, and a Linux host that came from it reconnects only to that.
+            cmic: cmic::MULTI_PORT | cmic::MULTI_CONTROLLER | cmic::ANA_REPORTING,
+            anacap: OPTIMIZED_FIXED_GROUPS,
+            anatt: STALL_TIMEOUT.as_secs() as u8,
+            anagrpmax: ANA_GROUP.into(),
+            nanagrpid: 1.into(),
+            mnan: subsystem.max_nsid.into(),
             // Hosts take this as the time that a shutdown may need, and it flushes the disks.
             rtd3e: (STALL_TIMEOUT.as_micros() as u32).into(),
-            oaes: oaes::NAMESPACE_ATTRIBUTE.into(),
+            oaes: (oaes::NAMESPACE_ATTRIBUTE | oaes::ANA_CHANGE).into(),
             acl_z: 3,
             frmw: ONE_READ_ONLY_SLOT,
             lpa: lpa::HEALTH_PER_NAMESPACE
@@ -148,6 +160,7 @@ fn describe_namespace(Namespace { disk, identifiers, .. }: &Namespace) -> Identi
         npwa_z: write_z,
         npdg_z: blocks_z(info.discard_size),
         npda_z: blocks_z(info.discard_size),
+        anagrpid: ANA_GROUP.into(),
         nguid: identifiers.nguid,
         eui64: identifiers.eui64,
         ..IdentifyNamespace::default()
@@ -163,6 +176,7 @@ fn describe_independent(info: &BdevInfo) -> IndependentNamespace {
     IndependentNamespace {
         nmic: nmic::SHARED,
         nsattr: attributes(info),
+        anagrpid: ANA_GROUP.into(),
         nstat: nstat::READY,
         ..Default::default()
     }

@@ -3,27 +3,32 @@
 use bdev_core::Op;
 use nvme_spec::identify::NamespaceList;
 use nvme_spec::log::{
-    CommandEffects, ErrorEntry, FeatureEffects, FirmwareSlots, Health, LogId, SupportedLogs,
-    effects, log_support,
+    AnaGroup, AnaHeader, CommandEffects, ErrorEntry, FeatureEffects, FirmwareSlots, Health, LogId,
+    SupportedLogs, effects, log_support,
 };
-use nvme_spec::{AdminOpcode, Command, Nsid, NvmOpcode, Status, ascii};
+use nvme_spec::{AdminOpcode, Command, Nsid, NvmOpcode, Status, U32, ascii};
 use zerocopy::IntoBytes;
 
 use super::Context;
+use super::identify::ANA_GROUP;
 use crate::controller::Notice;
 use crate::limits::ERROR_LOG_ENTRIES;
 
 const DISCOVERY_LOGS: [LogId; 3] =
     [LogId::SUPPORTED_LOGS, LogId::FEATURE_EFFECTS, LogId::DISCOVERY];
-const IO_LOGS: [LogId; 7] = [
+const IO_LOGS: [LogId; 8] = [
     LogId::SUPPORTED_LOGS,
     LogId::ERROR,
     LogId::HEALTH,
     LogId::FIRMWARE_SLOT,
     LogId::CHANGED_NAMESPACES,
     LogId::COMMAND_EFFECTS,
+    LogId::ANA,
     LogId::FEATURE_EFFECTS,
 ];
+
+/// RGO, in the ANA log's Log Specific Parameter.
+const RETURN_GROUPS_ONLY: u8 = 1;
 
 impl Context<'_> {
     /// The part of a log that `command` asks for. Zeroes stand for what lies past its end.
@@ -69,6 +74,7 @@ impl Context<'_> {
                 }
                 Ok(data)
             }
+            LogId::ANA => cut(&self.ana_log(command.log_specific() & RETURN_GROUPS_ONLY != 0)),
             LogId::COMMAND_EFFECTS => cut(command_effects().as_bytes()),
             LogId::FEATURE_EFFECTS => {
                 let mut log = FeatureEffects::default();
@@ -85,6 +91,20 @@ impl Context<'_> {
                 self.discovery_log(offset, len)
             }
         }
+    }
+
+    /// One group, which is optimized on every path.
+    fn ana_log(&self, groups_only: bool) -> Vec<u8> {
+        let mut nsids = Vec::new();
+        if !groups_only {
+            let state = self.subsystem.state();
+            nsids.extend(state.view(&self.controller.host, 0).map(|found| U32::new(found.nsid)));
+        }
+        let header = AnaHeader { groups: 1.into(), ..AnaHeader::default() };
+        let count = (nsids.len() as u32).into();
+        let group =
+            AnaGroup { id: ANA_GROUP.into(), nsids: count, state: 1, ..AnaGroup::default() };
+        [header.as_bytes(), group.as_bytes(), nsids.as_bytes()].concat()
     }
 
     fn health(&self, nsid: Nsid) -> Result<Health, Status> {
