@@ -60,14 +60,27 @@ pub trait Hook {
     fn abandoned(&self, _tag: u64) {}
 }
 
-/// Whether a read may leave its buffers untouched.
-#[derive(Clone, Copy, PartialEq)]
-enum Fill {
-    Required,
-    /// The originator does not care, and no disk has seen the request yet.
-    Waived,
+/// One byte, so that it is always loaded as it was stored.
+#[derive(Clone, Copy, Default)]
+struct Flags(u8);
+
+impl Flags {
+    const FUA: u8 = 1;
+    const MAY_UNMAP: u8 = 1 << 1;
+    /// The originator does not care whether a read fills its buffers, and no disk has seen it yet.
+    const FILL_WAIVED: u8 = 1 << 2;
     /// It is at the first disk, the only one that may take the originator at its word.
-    Skippable,
+    const FILL_SKIPPABLE: u8 = 1 << 3;
+
+    #[inline]
+    fn has(self, flag: u8) -> bool {
+        self.0 & flag != 0
+    }
+
+    #[inline]
+    fn set(&mut self, flags: u8, on: bool) {
+        self.0 = if on { self.0 | flags } else { self.0 & !flags };
+    }
 }
 
 /// What a layer may edit, and gets back unedited.
@@ -75,22 +88,25 @@ enum Fill {
 struct Request {
     lba: u64,
     blocks: u64,
-    fua: bool,
-    may_unmap: bool,
-    fill: Fill,
+    flags: Flags,
 }
 
 impl Request {
     #[inline]
     fn new(lba: u64, blocks: u64) -> Self {
-        Self { lba, blocks, fua: false, may_unmap: false, fill: Fill::Required }
+        Self { lba, blocks, flags: Flags::default() }
     }
 }
 
+/// A hook, and the request as it was. Its numbers are kept apart, or the compiler would copy them
+/// with one wide load, which stalls on the two narrow stores that have just set them.
+#[repr(C)]
 struct Frame {
+    lba: u64,
     hook: Rc<dyn Hook>,
+    blocks: u64,
     tag: u64,
-    request: Request,
+    flags: Flags,
 }
 
 /// Its vectors keep their capacity from one request to the next.
@@ -141,43 +157,44 @@ impl Io {
     /// Force unit access: a write or write zeroes must be durable when it completes.
     #[inline]
     pub fn fua(&self) -> bool {
-        self.0.request.fua
+        self.0.request.flags.has(Flags::FUA)
     }
 
     /// See [`fua`](Self::fua).
     #[inline]
     pub fn set_fua(&mut self, fua: bool) {
-        self.0.request.fua = fua;
+        self.0.request.flags.set(Flags::FUA, fua);
     }
 
     /// A write zeroes may free the blocks' space.
     #[inline]
     pub fn may_unmap(&self) -> bool {
-        self.0.request.may_unmap
+        self.0.request.flags.has(Flags::MAY_UNMAP)
     }
 
     /// See [`may_unmap`](Self::may_unmap).
     #[inline]
     pub fn set_may_unmap(&mut self, may_unmap: bool) {
-        self.0.request.may_unmap = may_unmap;
+        self.0.request.flags.set(Flags::MAY_UNMAP, may_unmap);
     }
 
     /// Lets a null disk leave this read's buffers as they are. Set it only for buffers that nobody
     /// else will see. It has no effect through a layer.
     #[inline]
     pub fn waive_fill(&mut self) {
-        self.0.request.fill = Fill::Waived;
+        self.0.request.flags.set(Flags::FILL_WAIVED, true);
     }
 
     #[inline]
     pub(crate) fn may_skip_fill(&self) -> bool {
-        self.0.request.fill == Fill::Skippable
+        self.0.request.flags.has(Flags::FILL_SKIPPABLE)
     }
 
     #[inline]
     pub(crate) fn enter_disk(&mut self) {
-        let fill = &mut self.0.request.fill;
-        *fill = if *fill == Fill::Waived { Fill::Skippable } else { Fill::Required };
+        let flags = &mut self.0.request.flags;
+        flags.set(Flags::FILL_SKIPPABLE, flags.has(Flags::FILL_WAIVED));
+        flags.set(Flags::FILL_WAIVED, false);
     }
 
     /// Makes a finished request into a new one, with the same buffers and no flags.
@@ -195,8 +212,8 @@ impl Io {
     /// was set last is called first.
     #[inline]
     pub fn on_completion(&mut self, hook: Rc<dyn Hook>, tag: u64) {
-        let request = self.0.request;
-        self.0.frames.push(Frame { hook, tag, request });
+        let Request { lba, blocks, flags } = self.0.request;
+        self.0.frames.push(Frame { lba, hook, blocks, tag, flags });
     }
 
     /// Ends this holder's part. Whoever waits for the request hears later in the reactor's turn.
@@ -209,8 +226,8 @@ impl Io {
     #[inline]
     pub(crate) fn pass_up(mut self, result: Result<(), IoError>) {
         match self.0.frames.pop() {
-            Some(Frame { hook, tag, request }) => {
-                self.0.request = request;
+            Some(Frame { lba, hook, blocks, tag, flags }) => {
+                self.0.request = Request { lba, blocks, flags };
                 hook.completed(self, tag, result);
             }
             None => self.complete(result),

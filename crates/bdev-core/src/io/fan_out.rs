@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::{Fill, Home, Io, Op, Request};
+use super::{Flags, Home, Io, Op, Request};
 use crate::error::IoError;
 
 pub(super) struct Parent {
@@ -52,7 +52,8 @@ impl FanOut {
         assert!(from.op != Op::Read || bytes.start >= self.lent, "a read's children overlap");
         to.segments.view(&from.segments, bytes.clone());
         to.op = from.op;
-        to.request = Request { lba, blocks, fill: Fill::Required, ..from.request };
+        to.request = Request { lba, blocks, ..from.request };
+        to.request.flags.set(Flags::FILL_WAIVED | Flags::FILL_SKIPPABLE, false);
         to.parent = Some(self.key);
         parent.outstanding += 1;
         self.lent = bytes.end;
