@@ -73,9 +73,10 @@ impl Hook for Load {
 /// Requests a second, from one reactor that reads and one that writes.
 fn achieved(limits: RateLimits, size: usize) -> [f64; 2] {
     const OPS: [Op; 2] = [Op::Read, Op::Write];
-    let cores: Vec<_> = CoreSet::allowed().iter().take(2).map(|core| core.to_string()).collect();
-    let placement = match cores.len() {
-        2 => Placement::Preferred(cores.join(",").parse().expect("it is a list of cores")),
+    let cores: CoreSet = CoreSet::allowed().iter().take(2).collect();
+    let count = cores.iter().len();
+    let placement = match count {
+        2 => Placement::Preferred(cores),
         _ => Placement::Unpinned(2),
     };
     let runtime = Runtime::start(&placement, &Options::new()).expect("the reactors start");
