@@ -6,11 +6,6 @@ use std::os::unix::fs::FileExt;
 
 use super::format::Mark;
 
-/// A sync that changes a file's length also waits for the file system's journal, so a file of this
-/// size grows by a run of blanks at a time.
-const RESERVE_FROM: u64 = 16 << 10;
-const MAX_RESERVE: u64 = 64 << 10;
-
 /// A file, or in tests one that fails and loses power.
 pub(super) trait Medium {
     fn write(&mut self, offset: u64, text: &str) -> io::Result<()>;
@@ -36,8 +31,6 @@ impl Medium for File {
 pub(super) struct Log<M> {
     file: M,
     end: Mark,
-    /// The file's length, with the blanks that follow the end.
-    reserved: u64,
     health: Health,
 }
 
@@ -52,8 +45,7 @@ enum Health {
 
 impl<M: Medium> Log<M> {
     pub(super) fn new(file: M, end: Mark, file_len: u64) -> Self {
-        let health = if file_len > end.len { Health::Torn } else { Health::Clean };
-        Self { file, reserved: end.len, end, health }
+        Self { file, end, health: if file_len > end.len { Health::Torn } else { Health::Clean } }
     }
 
     pub(super) fn file(&self) -> &M {
@@ -72,13 +64,8 @@ impl<M: Medium> Log<M> {
     pub(super) fn append(&mut self, commit: &str) -> io::Result<()> {
         if self.health == Health::Torn {
             self.file.cut(self.end.len)?;
-            self.reserved = self.end.len;
         }
-        let (mut line, end) = self.end.line(commit);
-        if end.len > self.reserved.max(RESERVE_FROM) {
-            line.push_str(&" ".repeat((end.len / 8).min(MAX_RESERVE) as usize));
-        }
-        self.reserved = self.reserved.max(self.end.len + line.len() as u64);
+        let (line, end) = self.end.line(commit);
         self.health = Health::Torn;
         self.file.write(self.end.len, &line)?;
         self.health = Health::Doubtful;
