@@ -65,6 +65,8 @@ check_kernel_log() {
     log=$(dmesg --read-clear --notime --level emerg,alert,crit,err,warn)
     while read -r line; do
         [[ $line =~ $trouble ]] || continue
+        # This only counts repeats of a line that is judged itself.
+        [[ $line == *'callbacks suppressed' ]] && continue
         [[ $# == 1 && $line =~ $1 ]] && continue
         echo "$log"
         fail "the kernel reported: $line"

@@ -29,7 +29,7 @@ for ((cycle = 0; cycle < cycles; cycle++)); do
     disconnect
 done
 # The disconnect may overtake the kernel's scan for namespaces or for partitions.
-overtaken='Identify.* failed|no (usable|available) path|^nvme_ns_head_submit_bio'
+overtaken='Identify.* failed|no (usable|available) path'
 check_kernel_log "$overtaken|I/O error.*(READ|read)|unable to read"
 
 step "the target is as it was"

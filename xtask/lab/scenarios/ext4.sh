@@ -45,7 +45,7 @@ touch stop-fio
 wait "$load_pid"
 umount mnt
 # Lost connections are expected. Failed I/O and complaints from ext4 are not.
-check_kernel_log '^nvme nvme[0-9]+: |^nvme_tcp: |no usable path - requeuing|^nvme_ns_head_submit_bio'
+check_kernel_log '^nvme nvme[0-9]+: |^nvme_tcp: |no usable path - requeuing'
 
 step "check through a new connection"
 disconnect

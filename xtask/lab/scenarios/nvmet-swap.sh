@@ -140,5 +140,5 @@ mount -o ro "${disk_dev}p1" mnt
 cmp data mnt/before
 cmp fresh mnt/busy
 umount mnt
-lost="starting error recovery|failed to (connect socket|send request)"
-check_kernel_log "nvme[0-9]+: ($lost)|no usable path - requeuing I/O"
+# Lost connections are expected. Failed I/O and complaints from ext4 are not.
+check_kernel_log '^nvme nvme[0-9]+: |^nvme_tcp: |no usable path - requeuing'

@@ -25,7 +25,7 @@ has_changed() { (($(wc -l <acknowledged) > $1)); }
 has_retried() { (($(dmesg | grep -c 'failed to connect queue: 0') >= 2)); }
 
 # Lost connections and refusals are expected. Failed I/O is not.
-reconnections='^nvme nvme[0-9]+: |^nvme_tcp: |no usable path - requeuing|^nvme_ns_head_submit_bio'
+reconnections='^nvme nvme[0-9]+: |^nvme_tcp: |no usable path - requeuing'
 
 step "configure by RPC"
 serve
