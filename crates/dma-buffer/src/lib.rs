@@ -16,6 +16,9 @@
 //! assert_eq!(pool.usage().in_use, 0);
 //! # Ok::<(), dma_buffer::AllocError>(())
 //! ```
+//!
+//! A child made by `fork` inherits none of a pool's memory, so that the parent's transfers are not
+//! disturbed. It must not use or drop the parent's pools and buffers.
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("Millrace runs only on Linux");

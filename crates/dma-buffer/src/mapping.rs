@@ -44,6 +44,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Memory that starts on a 2 MiB boundary and shares no 2 MiB of addresses with any other. It
     /// is on reserved hugepages if the system has enough of them, and otherwise as [`Self::lazy`].
+    /// It is [kept from children](Self::keep_from_children).
     pub fn for_devices(len: usize) -> io::Result<Self> {
         Self::on_node(len, None)
     }
@@ -53,6 +54,7 @@ impl Mapping {
         let huge = || Self::map(len, 1, MapFlags::HUGETLB | MapFlags::HUGE_2MB).ok();
         let huge = suits_hugepages(len, node).then(huge).flatten();
         let mapping = huge.map_or_else(|| Self::alone(len), Ok)?;
+        mapping.keep_from_children()?;
         if let Some(node) = node {
             mapping.prefer_node(node);
         }
@@ -93,6 +95,17 @@ impl Mapping {
         let start = whole.cast::<u8>().map_addr(|addr| addr.next_multiple_of(align));
         let start = NonNull::new(start).expect("mmap never picks address zero");
         Ok(Self { start, len, whole: (whole, padded) })
+    }
+
+    /// Leaves the memory out of any child that this process forks, as memory for a device must be.
+    ///
+    /// A page that a child shares is copied when the parent next writes to it, and a device goes on
+    /// using the original. From 5.12, Linux avoids that for pinned pages by copying them all during
+    /// the fork, which fails if they are hugepages and none are spare. But direct I/O pins nothing
+    /// before 6.5, so a write to one buffer would lose a read into another on the same hugepage.
+    pub fn keep_from_children(&self) -> io::Result<()> {
+        // SAFETY: the range is this mapping's, and the advice changes nothing in this process.
+        Ok(unsafe { mm::madvise(self.whole.0, self.whole.1, Advice::LinuxDontFork) }?)
     }
 
     /// Asks that pages not yet touched come from NUMA node `node` while it has any. It is only a

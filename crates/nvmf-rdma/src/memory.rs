@@ -117,6 +117,7 @@ impl<V: Verbs> Memory<V> {
     pub(crate) fn new(domain: &Arc<V::Domain>, len: usize, access: Access) -> io::Result<Self> {
         u32::try_from(len).map_err(|_| io::Error::other("a region cannot be 4 GiB or more"))?;
         let mapping = Mapping::lazy(len)?;
+        mapping.keep_from_children()?;
         // SAFETY: `drop` deregisters it before the mapping and the domain go, and this type makes
         // no reference to it.
         let (region, key) = unsafe {

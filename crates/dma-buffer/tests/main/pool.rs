@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::thread;
 
-use dma_buffer::internal::LocalCache;
+use dma_buffer::internal::{LocalCache, Mapping};
 use dma_buffer::{AllocError, Buf, Pool};
 use futures_lite::future::{block_on, or, poll_once};
 
@@ -18,6 +18,29 @@ fn buffers_are_aligned_and_the_whole_budget_is_usable_but_no_more() {
     assert_eq!(pool.usage().mapped, pool.usage().budget);
     drop(bufs);
     assert_eq!(pool.try_alloc(4 * KIB * KIB).unwrap().len(), 4 * KIB * KIB);
+}
+
+#[test]
+fn a_forked_child_has_none_of_a_pools_memory() {
+    let is_in_a_child = |page: *mut u8| {
+        let mut status = 0;
+        // SAFETY: the child makes two system calls, and `msync` touches no anonymous memory.
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit(libc::msync(page.cast(), 1, libc::MS_ASYNC).abs()),
+                child => assert!(child > 0 && libc::waitpid(child, &raw mut status, 0) == child),
+            }
+        }
+        assert!(libc::WIFEXITED(status));
+        libc::WEXITSTATUS(status) == 0
+    };
+    let ordinary = Mapping::lazy(4 * KIB).unwrap();
+    assert!(is_in_a_child(ordinary.bytes().as_ptr().cast()));
+    // Only the larger can be on reserved hugepages.
+    for len in [64 * KIB, 4 * KIB * KIB] {
+        let buf = Pool::new(len).try_alloc(len).unwrap();
+        assert!(!is_in_a_child(buf.as_non_null().as_ptr()));
+    }
 }
 
 #[test]
