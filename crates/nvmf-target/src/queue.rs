@@ -8,9 +8,12 @@ mod admin;
 mod auth;
 mod connect;
 mod desertion;
+mod failure;
+mod flush_erase;
 mod fused;
 mod heap;
 mod inbox;
+mod mail;
 mod memory;
 mod meter;
 mod namespaces;
@@ -44,7 +47,7 @@ use self::meter::Meter;
 use self::namespaces::Namespaces;
 use self::requests::Requests;
 use self::share::Charge;
-use crate::connection::{Admission, Errand, Mail};
+use crate::connection::{Admission, Mail};
 use crate::controller::Membership;
 use crate::limits::{CONNECT_TIMEOUT, MAX_EVENT_REQUESTS};
 use crate::observe::{CloseReason, Wait};
@@ -82,6 +85,23 @@ enum Role {
     Connecting(Connecting),
     Admin(Membership),
     Io(Membership),
+}
+
+impl Role {
+    fn member(&self) -> Option<&Membership> {
+        match self {
+            Self::Admin(member) | Self::Io(member) => Some(member),
+            Self::Unconnected | Self::Connecting(_) => None,
+        }
+    }
+
+    #[inline]
+    fn io_member(&self) -> &Membership {
+        match self {
+            Self::Io(member) => member,
+            _ => unreachable!("only an I/O queue runs I/O commands"),
+        }
+    }
 }
 
 /// The target's end of a submission and completion queue pair.
@@ -312,43 +332,6 @@ impl Queue {
         })
     }
 
-    #[cold]
-    fn read_mail(
-        &mut self,
-        cx: &mut Context<'_>,
-        host_has_left: impl Fn() -> bool,
-    ) -> Option<CloseReason> {
-        let Mail { close, changed, errands, inquiries, .. } =
-            self.connection.signal.collect(cx.waker());
-        self.answer(inquiries, close.is_some());
-        match &self.role {
-            _ if close.is_some() || !changed => {}
-            Role::Io(member) => {
-                self.namespaces.recheck_all(member);
-                self.dismiss_waiters();
-            }
-            _ => self.report_events(),
-        }
-        for (errand, receipt) in errands {
-            let done = match (errand, &self.role) {
-                (Errand::Abort(cid), _) => self.abort(cid),
-                (Errand::CheckHost, Role::Admin(member)) if host_has_left() => {
-                    member.controller.disconnect(CloseReason::HostClosed);
-                    true
-                }
-                (Errand::CheckHost, _) => false,
-                (Errand::CheckDesertion { since_stall }, _) => {
-                    self.close_if_deserted(host_has_left(), since_stall)
-                }
-            };
-            if done {
-                // Whoever asked may have gone meanwhile.
-                let _ = receipt.send(());
-            }
-        }
-        close
-    }
-
     #[inline]
     fn collect(&mut self, cx: &mut Context<'_>) {
         self.inbox.watch(cx);
@@ -383,22 +366,6 @@ impl Queue {
         self.requests[tag].wait = Wait::Host;
         let Command { cid, dptr: sgl, .. } = *self.command(tag);
         self.work.push_back(Work::Fetch { tag, cid: cid.get(), sgl, payload });
-    }
-
-    /// Fails a command. It is marked as not worth retrying, unless it was only unlucky.
-    #[cold]
-    fn fail(&mut self, tag: Tag, status: Status) {
-        let unlucky = matches!(
-            status,
-            Status::TRANSIENT_TRANSPORT_ERROR
-                | Status::COMMAND_INTERRUPTED
-                | Status::INTERNAL_ERROR
-                | Status::ABORTED_BY_REQUEST
-                | Status::ABORTED_FAILED_FUSED
-                | Status::INTERNAL_PATH_ERROR
-                | Status::PATH_INACCESSIBLE
-        );
-        self.respond(tag, if unlucky { status } else { status.with_dnr() }, 0, None);
     }
 
     #[inline(never)]

@@ -146,17 +146,4 @@ impl Queue {
             self.respond(tag, Status::SUCCESS, event.into_bits().into(), None);
         }
     }
-
-    /// Aborts a command that is only waiting, and says whether it did. One that a disk or the
-    /// transport has cannot be taken back.
-    pub(super) fn abort(&mut self, cid: u16) -> bool {
-        let found = self.requests.iter().find(|(_, request)| request.command.cid == cid);
-        let Some((tag, _)) = found else { return false };
-        let waiting = self.event_requests.extract_if(.., |own| *own == tag).count() > 0
-            || self.memory.cancel(tag);
-        if waiting {
-            self.fail(tag, Status::ABORTED_BY_REQUEST);
-        }
-        waiting
-    }
 }

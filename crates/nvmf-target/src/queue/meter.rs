@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use nvme_spec::{NvmOpcode, Status};
 use reactor_runtime::internal::Clock;
 
+use super::Queue;
 use super::requests::Request;
-use super::{Queue, Role};
 use crate::connection::{Admission, Inquiry};
 use crate::controller::Membership;
 use crate::observe::{
@@ -129,15 +129,6 @@ impl Meter {
         };
         let nanos = self.now().nanos_since(arrived);
         self.counters.count_commands(kind, commands, succeeded.then_some(bytes), nanos);
-    }
-}
-
-impl Role {
-    pub(super) fn member(&self) -> Option<&Membership> {
-        match self {
-            Self::Admin(member) | Self::Io(member) => Some(member),
-            Self::Unconnected | Self::Connecting(_) => None,
-        }
     }
 }
 

@@ -3,8 +3,10 @@
 use std::rc::Rc;
 
 use bdev_core::{DiskChannel, DiskError};
-use nvme_spec::Nsid;
+use nvme_spec::{Nsid, NvmOpcode, Status};
 
+use super::requests::Request;
+use super::{Queue, Tag};
 use crate::controller::Membership;
 use crate::namespace::{Lease, Permit};
 
@@ -66,6 +68,61 @@ impl Namespaces {
     pub(super) fn recheck_all(&mut self, member: &Membership) {
         for slot in self.writable.iter_mut().chain(&mut self.readable) {
             slot.take_if(|attached| attached.is_lost_to(member));
+        }
+    }
+}
+
+impl Queue {
+    #[inline(always)]
+    pub(super) fn namespace(
+        &mut self,
+        nsid: Nsid,
+        opcode: NvmOpcode,
+    ) -> Result<Rc<Attached>, Status> {
+        // It may have been taken away between the last poll and this command's sending.
+        if self.connection.signal.is_raised() {
+            self.namespaces.recheck(self.role.io_member(), nsid);
+        }
+        self.namespaces.writable(nsid).map_or_else(|| self.attach(nsid, opcode), Ok)
+    }
+
+    #[cold]
+    fn attach(&mut self, nsid: Nsid, opcode: NvmOpcode) -> Result<Rc<Attached>, Status> {
+        // The specification counts Flush and all of Dataset Management as writes.
+        let reads = matches!(opcode, NvmOpcode::READ | NvmOpcode::COMPARE);
+        if reads && let Some(attached) = self.namespaces.readable(nsid) {
+            return Ok(attached);
+        }
+        let needed = if reads { Permit::Read } else { Permit::Write };
+        let lease = Lease::take(self.role.io_member(), &self.connection.signal, nsid.0, needed)?;
+        match self.namespaces.attach(lease) {
+            Ok(attached) => Ok(attached),
+            Err(DiskError::Removed { .. }) => Err(self.absence(nsid)),
+            Err(error) => {
+                self.cannot_run(&error);
+                Err(Status::INTERNAL_ERROR)
+            }
+        }
+    }
+
+    pub(super) fn absence(&self, nsid: Nsid) -> Status {
+        self.role.io_member().subsystem.state().absence(nsid.0)
+    }
+
+    /// Ties a command that is about to wait to the namespace that it was checked against.
+    #[inline]
+    pub(super) fn bind(&mut self, tag: Tag, attached: &Attached) {
+        self.requests[tag].checked = attached.lease.taken;
+    }
+
+    /// Finds that again after the wait, during which it may have been hidden, removed or replaced,
+    /// or the host may have lost its access.
+    pub(super) fn rebind(&mut self, tag: Tag) -> Result<Rc<Attached>, Status> {
+        let Request { ref command, checked, .. } = self.requests[tag];
+        let attached = self.namespace(command.nsid(), command.nvm_opcode())?;
+        match checked < attached.lease.horizon {
+            true => Err(attached.lease.namespace.refusal(checked)),
+            false => Ok(attached),
         }
     }
 }

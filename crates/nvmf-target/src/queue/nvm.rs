@@ -1,27 +1,20 @@
-//! The commands of an I/O queue.
+//! An I/O queue's commands: sorting them by opcode, and taking reads, writes and compares to a disk.
 
 use std::hint::cold_path;
 use std::rc::Rc;
 
 use bdev_core::internal::into_buf;
-use bdev_core::{DiskError, Io, IoError, Op};
+use bdev_core::{Io, IoError, Op};
 use dma_buffer::Buf;
-use nvme_spec::{
-    Command, Completion, DsmRange, Fuse, Nsid, NvmOpcode, Psdt, Sgl, Status, StatusType,
-};
-use zerocopy::FromBytes;
+use nvme_spec::fabrics::FabricsType;
+use nvme_spec::{Command, Completion, Fuse, NvmOpcode, Psdt, Sgl, Status};
 
-use super::inbox::Done;
 use super::memory::{Granted, Payload};
-use super::meter::log;
 use super::namespaces::Attached;
 use super::requests::Request;
 use super::share::Charge;
-use super::{Data, Queue, Role, Tag};
-use crate::controller::Membership;
-use crate::error::Error;
-use crate::namespace::{self, Lease, Permit};
-use crate::observe::{IncidentKind, Wait};
+use super::{Data, Queue, Tag};
+use crate::observe::Wait;
 
 /// Whether `command`'s data goes to a disk as it is, and so belongs in the pool.
 #[inline]
@@ -36,16 +29,6 @@ pub(super) fn stores_its_data(command: &Command) -> bool {
 fn refuse<T>(status: Status) -> Result<T, Status> {
     cold_path();
     Err(status)
-}
-
-impl Role {
-    #[inline]
-    pub(super) fn io_member(&self) -> &Membership {
-        match self {
-            Self::Io(member) => member,
-            _ => unreachable!("only an I/O queue runs I/O commands"),
-        }
-    }
 }
 
 impl Queue {
@@ -87,57 +70,10 @@ impl Queue {
             | NvmOpcode::RESERVATION_REPORT
             | NvmOpcode::RESERVATION_ACQUIRE
             | NvmOpcode::RESERVATION_RELEASE => self.begin_reservation(tag, data),
-            NvmOpcode::FABRICS => Err(admin_only(command)),
-            _ => Err(Status::INVALID_OPCODE),
-        }
-    }
-
-    #[inline(always)]
-    fn namespace(&mut self, nsid: Nsid, opcode: NvmOpcode) -> Result<Rc<Attached>, Status> {
-        // It may have been taken away between the last poll and this command's sending.
-        if self.connection.signal.is_raised() {
-            self.namespaces.recheck(self.role.io_member(), nsid);
-        }
-        self.namespaces.writable(nsid).map_or_else(|| self.attach(nsid, opcode), Ok)
-    }
-
-    #[cold]
-    fn attach(&mut self, nsid: Nsid, opcode: NvmOpcode) -> Result<Rc<Attached>, Status> {
-        // The specification counts Flush and all of Dataset Management as writes.
-        let reads = matches!(opcode, NvmOpcode::READ | NvmOpcode::COMPARE);
-        if reads && let Some(attached) = self.namespaces.readable(nsid) {
-            return Ok(attached);
-        }
-        let needed = if reads { Permit::Read } else { Permit::Write };
-        let lease = Lease::take(self.role.io_member(), &self.connection.signal, nsid.0, needed)?;
-        match self.namespaces.attach(lease) {
-            Ok(attached) => Ok(attached),
-            Err(DiskError::Removed { .. }) => Err(self.absence(nsid)),
-            Err(error) => {
-                self.cannot_run(&error);
-                Err(Status::INTERNAL_ERROR)
+            NvmOpcode::FABRICS if command.fabrics_type() == Some(FabricsType::CONNECT) => {
+                Err(Status::COMMAND_SEQUENCE_ERROR)
             }
-        }
-    }
-
-    fn absence(&self, nsid: Nsid) -> Status {
-        self.role.io_member().subsystem.state().absence(nsid.0)
-    }
-
-    /// Ties a command that is about to wait to the namespace that it was checked against.
-    #[inline]
-    pub(super) fn bind(&mut self, tag: Tag, attached: &Attached) {
-        self.requests[tag].checked = attached.lease.taken;
-    }
-
-    /// Finds that again after the wait, during which it may have been hidden, removed or replaced,
-    /// or the host may have lost its access.
-    pub(super) fn rebind(&mut self, tag: Tag) -> Result<Rc<Attached>, Status> {
-        let Request { ref command, checked, .. } = self.requests[tag];
-        let attached = self.namespace(command.nsid(), command.nvm_opcode())?;
-        match checked < attached.lease.horizon {
-            true => Err(attached.lease.namespace.refusal(checked)),
-            false => Ok(attached),
+            _ => Err(Status::INVALID_OPCODE),
         }
     }
 
@@ -287,98 +223,6 @@ impl Queue {
         channel.submit(io);
     }
 
-    fn begin_without_data(&mut self, tag: Tag, command: &Command) -> Result<(), Status> {
-        let is_flush = command.nvm_opcode() == NvmOpcode::FLUSH;
-        if is_flush && command.nsid() == Nsid::BROADCAST {
-            return self.flush_all(tag);
-        }
-        let attached = self.namespace(command.nsid(), command.nvm_opcode())?;
-        let mut io = attached.channel.io(Op::Flush, 0, 0);
-        if !is_flush {
-            io.reuse(Op::WriteZeroes, command.slba(), command.blocks().into());
-            io.set_fua(command.fua());
-            io.set_may_unmap(command.deac());
-        }
-        io.on_completion(self.inbox.clone(), tag.into());
-        attached.channel.submit(io);
-        let request = &mut self.requests[tag];
-        (request.attached, request.wait) = (Some(attached), Wait::Disk);
-        self.running += 1;
-        Ok(())
-    }
-
-    /// It needs leave to flush each namespace that the host sees.
-    fn flush_all(&mut self, tag: Tag) -> Result<(), Status> {
-        let member = self.role.io_member();
-        let nsids = member.subsystem.nsids_for(&member.controller.host);
-        let leases = nsids
-            .into_iter()
-            .map(|nsid| Lease::take(member, &self.connection.signal, nsid, Permit::Write));
-        // One that has gone meanwhile is no longer among them.
-        let leases = leases.filter(|lease| !matches!(lease, Err(Status::INVALID_NAMESPACE)));
-        let leases = leases.collect::<Result<Vec<_>, _>>()?;
-        self.run_task(tag, async move {
-            let disks = leases.iter().map(|lease| lease.namespace.disk.clone()).collect();
-            Done::Disk(namespace::flush(disks).await.map_err(|error| match error {
-                Error::Flush { cause, .. } => cause,
-                _ => IoError::Aborted,
-            }))
-        });
-        Ok(())
-    }
-
-    fn begin_dataset_management(
-        &mut self,
-        tag: Tag,
-        command: &Command,
-        data: Data,
-    ) -> Result<(), Status> {
-        let attached = self.namespace(command.nsid(), command.nvm_opcode())?;
-        self.bind(tag, &attached);
-        // Linux offers room for all the ranges that there could be, however few there are.
-        let needed = command.dsm_ranges() * DsmRange::SIZE;
-        match data {
-            Data::Inline(payload) if payload.len() >= needed => {
-                self.deallocate(tag, attached, &payload)
-            }
-            Data::Remote(offered) if offered >= needed => {
-                let len = offered.min(DsmRange::MAX_PER_COMMAND * DsmRange::SIZE);
-                self.fetch(tag, Payload::on_heap(vec![0; len]));
-            }
-            Data::Invalid(status) => return Err(status),
-            _ => return Err(Status::INVALID_SGL_LENGTH),
-        }
-        Ok(())
-    }
-
-    /// Checks every range before it touches any.
-    fn deallocate(&mut self, tag: Tag, attached: Rc<Attached>, data: &[u8]) {
-        let (command, info) = (*self.command(tag), attached.channel.disk().info());
-        let ranges = <[DsmRange]>::ref_from_prefix_with_elems(data, command.dsm_ranges());
-        let ranges = ranges.expect("the length has been checked").0.iter();
-        let ranges = ranges
-            .map(|range| (range.slba.get(), u64::from(range.nlb.get())))
-            .filter(|range| range.1 > 0);
-        if ranges.clone().any(|(lba, blocks)| lba.saturating_add(blocks) > info.blocks) {
-            return self.fail(tag, Status::LBA_OUT_OF_RANGE);
-        }
-        if command.dsm_deallocate() && info.read_only {
-            return self.fail(tag, Status::NAMESPACE_WRITE_PROTECTED);
-        }
-        // The command is only advice, so what the disk cannot do is no failure.
-        let wanted = ranges.filter(|_| command.dsm_deallocate() && info.unmap);
-        let unmaps: Vec<_> =
-            wanted.map(|(lba, blocks)| attached.channel.unmap(lba, blocks)).collect();
-        self.requests[tag].attached = Some(attached);
-        self.run_task(tag, async {
-            let mut result = Ok(());
-            for unmap in unmaps {
-                result = result.and(unmap.await);
-            }
-            Done::Disk(result)
-        });
-    }
-
     #[inline(always)]
     pub(super) fn io_succeeded(&mut self, tag: Tag, io: Io) -> (Completion, &Sgl, Option<Payload>) {
         let (completion, sgl, charge) = self.conclude(tag, Status::SUCCESS, 0);
@@ -395,45 +239,5 @@ impl Queue {
             Ok(()) => self.respond(tag, Status::SUCCESS, 0, None),
             Err(error) => self.disk_failed(tag, error),
         }
-    }
-
-    #[cold]
-    fn disk_failed(&mut self, tag: Tag, error: IoError) {
-        let command = self.command(tag);
-        let status = match error {
-            IoError::OutOfRange => return self.fail(tag, Status::LBA_OUT_OF_RANGE),
-            IoError::Miscompare => return self.fail(tag, Status::COMPARE_FAILURE),
-            IoError::ReadOnly => return self.fail(tag, Status::NAMESPACE_WRITE_PROTECTED),
-            IoError::Removed => return self.fail(tag, self.absence(command.nsid())),
-            IoError::Inaccessible => return self.fail(tag, Status::PATH_INACCESSIBLE),
-            IoError::Unsupported => return self.fail(tag, Status::INVALID_FIELD),
-            IoError::NoSpace => Status::CAPACITY_EXCEEDED.with_dnr(),
-            IoError::Nvme(code) if StatusType((code >> 8) as u8) == StatusType::MEDIA => {
-                Status::new(StatusType::MEDIA, code as u8)
-            }
-            IoError::Os(_) => match command.nvm_opcode() {
-                NvmOpcode::READ | NvmOpcode::COMPARE => Status::UNRECOVERED_READ_ERROR,
-                _ => Status::WRITE_FAULT,
-            },
-            _ => Status::INTERNAL_ERROR,
-        };
-        let (member, opcode, nsid) =
-            (self.role.io_member(), command.nvm_opcode(), command.nsid().0);
-        if member.controller.log_error(member.qid, command, status) {
-            log!(
-                error, self.connection, Some(member), nsid, ?opcode, %error,
-                "a disk has failed a command; the controller's later failures are only counted"
-            );
-        }
-        self.note(IncidentKind::Command, format!("{opcode:?} on namespace {nsid} failed: {error}"));
-        self.respond(tag, status, 0, None);
-    }
-}
-
-/// The status of a fabrics command on a connected I/O queue.
-fn admin_only(command: &Command) -> Status {
-    match command.fabrics_type() {
-        Some(nvme_spec::fabrics::FabricsType::CONNECT) => Status::COMMAND_SEQUENCE_ERROR,
-        _ => Status::INVALID_OPCODE,
     }
 }

@@ -11,7 +11,7 @@ pub(super) struct Bug {
 pub(super) const BUGS: &[Bug] = &[
     Bug {
         what: "a flush is answered, and never reaches the disk",
-        file: "nvmf-target/src/queue/nvm.rs",
+        file: "nvmf-target/src/queue/flush_erase.rs",
         right: "let mut io = attached.channel.io(Op::Flush, 0, 0);",
         wrong: "if is_flush { return Ok(self.disk_done(tag, Ok(()))); }
                 let mut io = attached.channel.io(Op::Flush, 0, 0);",
