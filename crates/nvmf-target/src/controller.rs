@@ -10,11 +10,11 @@ use nvme_spec::register::{Cc, ShutdownStatus};
 use nvme_spec::{Command, Nqn, Status};
 
 use crate::admin::{AnaLog, Notifications};
-use crate::connection::Signal;
 use crate::limits::ERROR_LOG_ENTRIES;
 use crate::listener::Listener;
 use crate::namespace::{Namespace, Stamp};
 use crate::observe::CloseReason;
+use crate::signal::Signal;
 use crate::subsystem::Subsystem;
 use crate::sync::lock;
 

@@ -33,6 +33,7 @@ mod observe;
 mod queue;
 mod referral;
 mod reservation;
+mod signal;
 mod subsystem;
 mod sync;
 mod target;

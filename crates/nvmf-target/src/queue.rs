@@ -5,6 +5,7 @@
 //! stages that it needs: waiting for memory, fetching its data, running, and responding.
 
 mod admin;
+mod applicant;
 mod auth;
 mod connect;
 mod desertion;
@@ -47,10 +48,11 @@ use self::meter::Meter;
 use self::namespaces::Namespaces;
 use self::requests::Requests;
 use self::share::Charge;
-use crate::connection::{Admission, Mail};
+use crate::connection::Admission;
 use crate::controller::Membership;
 use crate::limits::{CONNECT_TIMEOUT, MAX_EVENT_REQUESTS};
 use crate::observe::{CloseReason, Wait};
+use crate::signal::Mail;
 
 /// Names a command while it is in a queue. It is less than the queue's depth and a few.
 pub type Tag = u16;

@@ -13,8 +13,8 @@ use nvme_spec::Status;
 use uuid::Uuid;
 
 use super::{Namespace, Stamp};
-use crate::connection::Signal;
 use crate::controller::{Controller, Membership};
+use crate::signal::Signal;
 use crate::subsystem::{State, Subsystem};
 use crate::sync::until;
 

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use bdev_core::internal::Sponsor;
 
-use crate::connection::Errand;
 use crate::observe::CloseReason;
+use crate::signal::Errand;
 use crate::subsystem::{Shared, Subsystem};
 
 pub(super) fn of(subsystem: Weak<Shared>, nsid: u32) -> Sponsor {

@@ -7,8 +7,9 @@ use nvme_spec::Nqn;
 use slab::Slab;
 
 use super::{Counters, QueueReport, ReactorReport, Traffic};
-use crate::connection::{Admission, Signal};
+use crate::connection::Admission;
 use crate::controller::Membership;
+use crate::signal::Signal;
 use crate::sync::lock;
 use crate::target::Target;
 

@@ -11,9 +11,9 @@ use super::inbox::Done;
 use super::memory::Payload;
 use super::{Data, Queue, Role, Tag};
 use crate::admin::{Context, Reply};
-use crate::connection::Errand;
 use crate::controller::Membership;
 use crate::limits::{IDLE_TIMEOUT, KEEP_ALIVE_GRACE, MAX_EVENT_REQUESTS};
+use crate::signal::Errand;
 
 /// Abort's result when the command goes on.
 const NOT_ABORTED: u64 = 1;

@@ -13,7 +13,7 @@ use nvme_spec::fabrics::ConnectResult;
 use nvme_spec::{Direction, Status};
 use reactor_runtime::time::{self, Sleep};
 
-use super::connect::{Applicant, Refusal, Screened};
+use super::applicant::{Applicant, Refusal, Screened};
 use super::memory::Payload;
 use super::meter::log;
 use super::{Data, Queue, Tag};

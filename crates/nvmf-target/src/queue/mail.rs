@@ -5,8 +5,8 @@ use std::task::Context;
 use nvme_spec::Status;
 
 use super::{Queue, Role};
-use crate::connection::{Errand, Mail};
 use crate::observe::CloseReason;
+use crate::signal::{Errand, Mail};
 
 impl Queue {
     /// Returns the reason to close, if there is one.

@@ -10,11 +10,12 @@ use reactor_runtime::internal::Clock;
 
 use super::Queue;
 use super::requests::Request;
-use crate::connection::{Admission, Inquiry};
+use crate::connection::Admission;
 use crate::controller::Membership;
 use crate::observe::{
     CloseReason, Counters, Enrolment, InFlight, Incident, IncidentKind, Kind, Wait,
 };
+use crate::signal::Inquiry;
 
 /// Logs an event with the fields that say whose queue it concerns.
 macro_rules! log {
