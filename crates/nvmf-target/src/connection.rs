@@ -11,7 +11,7 @@ use slab::Slab;
 
 use crate::limits::{CROWDED_CONNECT_TIMEOUT, DEFAULT_MAX_CONNECTIONS};
 use crate::listener::Listener;
-use crate::observe::{CloseReason, Incident, IncidentKind, RefusalCause};
+use crate::observe::{CloseReason, RefusalCause};
 use crate::signal::Signal;
 use crate::sync::lock;
 use crate::target::Target;
@@ -148,9 +148,7 @@ impl Admission {
                 let (reason, detail) = (cause.label(), message.as_str());
                 tracing::warn!(%peer, reason, detail, "refusing this connection and later ones");
             }
-            let (mut journal, kind) = (target.0.journal(), IncidentKind::Connect);
-            journal.count_refusal(cause);
-            journal.note(Incident { kind, subsystem: None, host: None, peer, message });
+            target.0.journal().note_refusal(cause, peer, (None, None), message);
         }
         connections.refusing = full;
         if full {

@@ -217,6 +217,11 @@ pub(crate) struct Membership {
 }
 
 impl Membership {
+    /// Whether its coming and going is that of a host. Discovery does both too often to be news.
+    pub(crate) fn is_news(&self) -> bool {
+        self.qid == 0 && !self.subsystem.0.nqn.is_discovery()
+    }
+
     /// The namespace, if this host sees it.
     pub(crate) fn namespace(&self, nsid: u32) -> Option<Arc<Namespace>> {
         self.subsystem.namespace_for(&self.controller.host, nsid)

@@ -3,7 +3,8 @@
 use bdev_core::{DiskError, IoError};
 use nvme_spec::{Nqn, NqnError};
 
-/// Why a change to a target was refused. The target is as it was before.
+/// Why a change to a target was refused. The target is as it was before, except after
+/// [`Target::shutdown`](crate::Target::shutdown).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the messages say it")]

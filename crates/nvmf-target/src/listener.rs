@@ -12,7 +12,7 @@ use reactor_runtime::internal::NapiId;
 
 use crate::connection::Admission;
 use crate::limits::Limits;
-use crate::observe::{CloseReason, Incident, IncidentKind, RefusalCause};
+use crate::observe::{CloseReason, RefusalCause};
 use crate::sync::{lock, until};
 use crate::target::{self, Target};
 
@@ -136,9 +136,7 @@ impl Acceptor {
     /// Records that the transport turned `peer` away before it had a queue.
     pub fn note_refusal(&self, peer: SocketAddr, cause: RefusalCause, detail: String) {
         tracing::warn!(%peer, reason = cause.label(), detail, "a connection was refused");
-        let (mut journal, kind) = (self.target.0.journal(), IncidentKind::Connect);
-        journal.count_refusal(cause);
-        journal.note(Incident { kind, subsystem: None, host: None, peer, message: detail });
+        self.target.0.journal().note_refusal(cause, peer, (None, None), detail);
     }
 
     /// Completes when the transport should stop listening.

@@ -64,8 +64,16 @@ impl Journal {
         self.disconnects[reason as usize] += 1;
     }
 
-    pub(crate) fn count_refusal(&mut self, cause: RefusalCause) {
+    /// The names are the subsystem's and the host's, where they are known.
+    pub(crate) fn note_refusal(
+        &mut self,
+        cause: RefusalCause,
+        peer: SocketAddr,
+        (subsystem, host): (Option<Nqn>, Option<Nqn>),
+        message: String,
+    ) {
         self.refusals[cause as usize] += 1;
+        self.note(Incident { kind: IncidentKind::Connect, subsystem, host, peer, message });
     }
 
     pub(crate) fn note(&mut self, incident: Incident) {

@@ -13,7 +13,7 @@ use super::meter::log;
 use super::{Data, Queue, Role, Tag};
 use crate::connection::Admission;
 use crate::controller::Membership;
-use crate::observe::{Incident, IncidentKind, RefusalCause};
+use crate::observe::RefusalCause;
 
 /// The subsystem's and the host's, if they are valid.
 type Names = (Option<Nqn>, Option<Nqn>);
@@ -116,7 +116,7 @@ impl Queue {
         cause: RefusalCause,
         detail: String,
     ) {
-        let (peer, kind) = (self.connection.peer, IncidentKind::Connect);
+        let peer = self.connection.peer;
         tracing::warn!(
             host = host.as_ref().map(Nqn::as_str),
             subsystem = subsystem.as_ref().map(Nqn::as_str),
@@ -125,9 +125,7 @@ impl Queue {
             detail,
             "a Connect was refused"
         );
-        let mut journal = self.connection.target.0.journal();
-        journal.count_refusal(cause);
-        journal.note(Incident { kind, subsystem, host, peer, message: detail });
+        self.connection.target.0.journal().note_refusal(cause, peer, (subsystem, host), detail);
     }
 
     /// Takes the size and the flow control of a Connect that is about to be answered with success.
@@ -141,8 +139,7 @@ impl Queue {
     pub(super) fn admit(&mut self, member: Membership) {
         self.connection.end_wait_for_connect();
         self.meter.enrol(&self.connection, &member);
-        // Discovery controllers come and go too often to be news.
-        if member.qid == 0 && !member.subsystem.0.nqn.is_discovery() {
+        if member.is_news() {
             log!(info, self.connection, Some(&member), "a host has connected");
         } else {
             log!(debug, self.connection, Some(&member), "a queue has connected");

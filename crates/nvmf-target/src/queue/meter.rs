@@ -177,13 +177,10 @@ impl Queue {
         let (connection, member) = (&self.connection, self.role.member());
         connection.target.0.journal().count_disconnect(reason);
         let (label, detail) = (reason.label(), detail.to_string());
-        // Discovery controllers come and go too often to be news.
-        let is_news =
-            |member: &Membership| member.qid == 0 && !member.subsystem.0.nqn.is_discovery();
         if reason.is_trouble() {
             log!(warn, connection, member, reason = label, detail, "a connection has failed");
             self.note(IncidentKind::Connection, detail);
-        } else if member.is_some_and(is_news) {
+        } else if member.is_some_and(Membership::is_news) {
             log!(info, connection, member, reason = label, "a host has disconnected");
         } else {
             log!(debug, connection, member, reason = label, "a connection has ended");
