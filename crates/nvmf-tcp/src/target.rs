@@ -1,7 +1,9 @@
 //! The target's side: listening, and handing each connection to a reactor.
 
 mod connection;
-mod pdus;
+mod endpoint;
+mod inbound;
+mod outbound;
 mod sip;
 #[cfg(test)]
 pub(crate) mod tests;

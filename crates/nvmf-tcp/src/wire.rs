@@ -14,7 +14,7 @@ use nvme_spec::tcp::FatalError;
 use reactor_runtime::net::TcpStream;
 use rustix::io::Errno;
 
-pub(crate) use self::parser::Sink;
+pub(crate) use self::parser::{Sink, view};
 pub(crate) use self::receiver::{Ended, Receiver};
 pub(crate) use self::sender::{Sender, Store};
 

@@ -8,10 +8,9 @@ use nvme_spec::tcp::{
     PduType, TermReq, flags,
 };
 use nvme_spec::{Completion, Status};
-use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use super::transfers::Transfers;
-use crate::wire::{Fault, Sender, Sink};
+use crate::wire::{Fault, Sender, Sink, view};
 
 /// What the two ends have agreed on.
 #[derive(Clone, Copy)]
@@ -96,11 +95,6 @@ impl Inbound<'_> {
         self.session.arrival = Some(Arrival { tag, cid: pdu.cccid.get(), offset, concludes });
         Ok(())
     }
-}
-
-#[inline]
-fn view<T: FromBytes + KnownLayout + Immutable>(header: &[u8]) -> &T {
-    T::ref_from_bytes(header).expect("the parser gives a header of its type's length")
 }
 
 impl Sink for Inbound<'_> {

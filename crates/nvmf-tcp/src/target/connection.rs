@@ -14,7 +14,8 @@ use reactor_runtime::net::TcpStream;
 use reactor_runtime::time;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::pdus::{Endpoint, Sent};
+use super::endpoint::Endpoint;
+use super::outbound::Sent;
 use super::sip::Sip;
 use super::watch::{Stall, Watch};
 use crate::wire::{Ended, Peek, Receiver, Sender};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nvmf_target::internal::STALL_TIMEOUT;
 use reactor_runtime::time::{self, Sleep};
 
-use super::pdus::{Endpoint, Progress};
+use super::endpoint::{Endpoint, Progress};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// A host that reads nothing in a period, and delivers less data than this, has stopped.

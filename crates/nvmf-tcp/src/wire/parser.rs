@@ -6,7 +6,7 @@ use nvme_spec::tcp::{
     CommonHeader, DIGEST_LEN, FatalError, Framing, MAX_HEADER_LEN, MAX_TERM_DATA_LEN, PduType,
     flags,
 };
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use super::{Fault, crc32c};
 
@@ -28,6 +28,12 @@ pub(crate) trait Sink {
 
     /// All the data is in. `intact` is false if its digest was wrong.
     fn data_done(&mut self, intact: bool) -> Result<(), Fault>;
+}
+
+/// The header that [`Sink::header`] was given, as its type.
+#[inline]
+pub(crate) fn view<H: FromBytes + KnownLayout + Immutable>(header: &[u8]) -> &H {
+    H::ref_from_bytes(header).expect("the parser has checked the length against the type")
 }
 
 #[derive(Clone, Copy)]

@@ -46,7 +46,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         what: "a failed command is answered twice",
-        file: "nvmf-tcp/src/target/pdus.rs",
+        file: "nvmf-tcp/src/target/outbound.rs",
         right: "self.queue.retire(1);",
         wrong: "self.queue.retire(1);
                 if !completion.status().is_success() {
@@ -55,7 +55,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         what: "a connection that ends leaks the buffers of its R2Ts",
-        file: "nvmf-tcp/src/target/pdus.rs",
+        file: "nvmf-tcp/src/target/endpoint.rs",
         right: "(self.queue, self.sender)",
         wrong: "std::mem::forget(self.fetches); (self.queue, self.sender)",
     },
@@ -67,7 +67,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         what: "data for an R2T that arrives in pieces goes to the wrong offset",
-        file: "nvmf-tcp/src/target/pdus.rs",
+        file: "nvmf-tcp/src/target/inbound.rs",
         right: "Some(&mut fetch.payload[fetch.received + offset..])",
         wrong: "Some(&mut fetch.payload[fetch.received + offset / 4 * 4..])",
     },
