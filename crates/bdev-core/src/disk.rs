@@ -211,6 +211,10 @@ impl Disk {
     }
 
     /// The current reactor's channel to this disk, which is opened if there is none.
+    ///
+    /// # Panics
+    ///
+    /// If it is not called on a reactor.
     pub fn channel(&self) -> Result<DiskChannel, DiskError> {
         DiskChannel::open(self)
     }

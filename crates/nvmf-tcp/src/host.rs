@@ -13,8 +13,8 @@ use std::{fmt, io};
 use nvme_host::internal::{Link, Opening, QueueSpec, Transport, error};
 use nvme_host::{Connector, ErrorKind};
 use nvme_spec::tcp::dgst;
-use reactor_runtime::internal::NapiId;
-use reactor_runtime::net::{TcpStream, connect_with};
+use reactor_runtime::internal::{NapiId, connect_with};
+use reactor_runtime::net::TcpStream;
 
 pub(crate) use self::connection::{Connection, Stream};
 use self::steering::{Claim, NicQueue, OWNERS};

@@ -55,7 +55,7 @@ pub(crate) trait Peek: Socket {
 
 impl Peek for TcpStream {
     fn poll_peek(&self, cx: &mut Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
-        self.poll_peek(cx, buf)
+        reactor_runtime::internal::poll_peek(self, cx, buf)
     }
 }
 

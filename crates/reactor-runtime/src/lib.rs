@@ -66,8 +66,9 @@ pub mod internal {
     pub use crate::blocking::{Chore, Share};
     pub use crate::cores::leave_reactors;
     pub use crate::file::op::{Carrier, Completion, Engine, FileOp, submit};
+    pub use crate::net::internal::{connect_with, poll_peek};
     pub use crate::net::nic::{NapiId, busy_poll};
-    pub use crate::numa::{cores_near, cores_of_node, nearest_reactor, node_of_core};
+    pub use crate::numa::{cores_near, nearest_reactor, node_of_core};
     pub use crate::reactor::with_virtual_clock;
     pub use crate::state::{local, on_reactor};
     pub use crate::time::clock::{Clock, VirtualClock};

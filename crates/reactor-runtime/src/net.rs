@@ -4,6 +4,7 @@
 //! kernel never holds a caller's buffer after a call returns, so any future here can be dropped
 //! without loss.
 
+pub(crate) mod internal;
 pub(crate) mod nic;
 
 use std::cell::Cell;
@@ -96,31 +97,10 @@ impl AsFd for Connection {
 /// A connection. One task may read it while another writes.
 pub struct TcpStream(Source<Rc<Connection>>);
 
-/// [`TcpStream::connect`], with a chance to set options before the first packet.
-#[doc(hidden)]
-pub async fn connect_with(
-    address: SocketAddr,
-    prepare: impl FnOnce(BorrowedFd<'_>) -> io::Result<()>,
-) -> io::Result<TcpStream> {
-    let socket = socket_for(address)?;
-    prepare(socket.as_fd())?;
-    match socket.connect(&address.into()) {
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
-        _ => {}
-    }
-    let stream = TcpStream::watch(socket.into())?;
-    let outcome = |connection: &Rc<Connection>| match connection.socket.peer_addr() {
-        Ok(_) => Ok(()),
-        Err(_) => Err(connection.socket.take_error()?.unwrap_or(io::ErrorKind::WouldBlock.into())),
-    };
-    poll_fn(|cx| stream.0.poll_io(cx, Direction::Write, outcome)).await?;
-    Ok(stream)
-}
-
 impl TcpStream {
     /// Connects to `address`.
     pub async fn connect(address: SocketAddr) -> io::Result<Self> {
-        connect_with(address, |_| Ok(())).await
+        internal::connect_with(address, |_| Ok(())).await
     }
 
     /// Moves a connection onto the current reactor.
@@ -167,14 +147,6 @@ impl TcpStream {
                 self.0.drained(Direction::Read);
             }
             Ok(count)
-        })
-    }
-
-    /// Shows what a read would bring, and leaves it to be read.
-    #[doc(hidden)]
-    pub fn poll_peek(&self, cx: &mut Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
-        self.0.poll_io(cx, Direction::Read, |socket| {
-            socket.received(rustix::net::recv(socket, buf, RecvFlags::PEEK)?.0)
         })
     }
 

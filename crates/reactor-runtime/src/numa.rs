@@ -28,7 +28,7 @@ pub fn node_of_core(core: usize) -> Option<u32> {
 }
 
 /// The cores of NUMA node `node` that the process may run on. There may be none.
-pub fn cores_of_node(node: u32) -> CoreSet {
+fn cores_of_node(node: u32) -> CoreSet {
     let (cores, allowed) =
         (NODES.get(&node).into_iter().flat_map(CoreSet::iter), CoreSet::allowed());
     cores.filter(|&core| allowed.iter().any(|other| other == core)).collect()
