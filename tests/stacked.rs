@@ -63,7 +63,7 @@ fn a_mirror_of_thin_volumes_has_zeroes_around_a_block_in_both_copies() {
                 assert_eq!(volume.info().mapped_clusters, 1);
             }
             mirror.start_scrub(Scrub::Check).unwrap();
-            mirror.idle().await;
+            mirror.idle().await.unwrap();
             assert_eq!(mirror.status().scrub.unwrap().mismatched_blocks, 0);
 
             write(mirror.disk(), 0, BLOCKS, 9).await;
@@ -168,7 +168,7 @@ fn an_array_of_files_flushes_only_while_it_has_all_its_data() {
         let files = Files::new(members);
         Reactor::new(&Options::new()).unwrap().block_on(async {
             let array = Array::create("a", &files.disks, &CreateOptions::new(level)).await.unwrap();
-            array.idle().await;
+            array.idle().await.unwrap();
             write(array.disk(), 0, 2 * BLOCKS, 7).await;
             for index in 0..spare {
                 files.cut(index);

@@ -72,7 +72,7 @@ async fn create(level: Level, members: usize) -> Array {
     let options = CreateOptions::new(level).force(true);
     let options = if level == Level::Mirror { options } else { options.strip_size(BLOCK as u64) };
     let array = Array::create("array", &members, &options).await.expect("the array is made");
-    array.idle().await;
+    array.idle().await.expect("the array settles");
     array
 }
 

@@ -100,14 +100,17 @@ impl Array {
     }
 
     /// Waits until no rebuild, resynchronisation or scrub is left that it can do, and its superblocks
-    /// have been stored; or until it is offline.
-    pub async fn idle(&self) {
-        let shared = &*self.shared;
-        let is_idle = |state: &State| {
-            let is_stored = state.changes == state.changes_stored || !shared.stores();
-            state.offline.is_some() || shared.read_only || worker::is_idle(state) && is_stored
-        };
+    /// have been stored. It fails if they cannot be, or if the array is offline.
+    pub async fn idle(&self) -> Result<(), RaidError> {
+        let shared = &self.shared;
+        let is_idle =
+            |state: &State| state.offline.is_some() || shared.read_only || worker::is_idle(state);
         shared.until(|state| is_idle(state).then_some(())).await;
+        // After a failure to store them, nothing else tries again before the next write.
+        let stored = shared.command(async |port| {
+            port.store_changes().await.map_err(|cause| port.shared.error(cause))
+        });
+        stored.await
     }
 }
 

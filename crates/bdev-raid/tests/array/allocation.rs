@@ -102,7 +102,7 @@ fn threads_that_write_the_same_blocks_during_a_rebuild_leave_the_members_alike()
                 writer.await.unwrap();
             }
             array.start_scrub(Scrub::Check).unwrap();
-            array.idle().await;
+            array.idle().await.unwrap();
             let scrub = array.status().scrub.unwrap();
             assert_eq!((scrub.mismatched_blocks, scrub.progress.done), (0, scrub.progress.total));
             array.disk().remove().await;

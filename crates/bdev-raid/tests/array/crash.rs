@@ -113,7 +113,7 @@ fn simulate(seed: u64, operations: usize, stride: u64, harm: fn(&Drive)) -> usiz
         for task in tasks {
             task.await;
         }
-        array.idle().await;
+        array.idle().await.unwrap();
     };
     rig.sim.run_watching(0, everything, || {
         for (slot, status) in rig.array.status().slots.iter().enumerate() {
@@ -195,7 +195,7 @@ impl Run {
             let at_once = read(array.disk().clone(), all.clone()).await.unwrap();
             if is_redundant {
                 array.start_scrub(Scrub::Check).unwrap();
-                array.idle().await;
+                array.idle().await.unwrap();
                 assert_eq!(array.status().scrub.unwrap().mismatched_blocks, 0);
                 assert!(read(array.disk().clone(), all).await.unwrap() == at_once);
             }

@@ -265,8 +265,8 @@ fn upset_rebuild(start: &Rig, upset: Upset, step: u64) -> bool {
             rig = Rig::assemble(rig.cut(0..members), AssembleOptions::new()).unwrap();
         }
     }
-    rig.idle();
-    if matches!(rig.array.status().health, Health::Offline(_)) {
+    if rig.try_idle().is_err() {
+        assert!(matches!(rig.array.status().health, Health::Offline(_)));
         assert!(upset == Upset::SourceLost && members < 4);
         rig = Rig::salvage(rig.cut(0..members)).unwrap();
         rig.idle();
@@ -286,11 +286,26 @@ fn a_copy_of_a_member_that_cannot_flush_never_takes_its_place() {
     // As a file does once it has lost a write.
     (0..100).for_each(|_| rig.drives[0].fail_after(Op::Flush, 0, IoError::NoSpace));
     rig.array.set_pace(Pace::new());
-    // It never becomes idle, since it cannot store its superblocks either.
-    rig.sim.run_for(Duration::from_secs(60));
+    assert_says(rig.try_idle(), "no space is left");
     let disk = rig.array.disk().clone();
     let flushed = rig.sim.run(1, async move { disk.channel().unwrap().flush().await });
     assert_eq!((flushed, rig.state(0)), (Err(IoError::NoSpace), SlotState::InSync));
     let state = rig.state(slot);
     assert!(!matches!(state, SlotState::InSync | SlotState::Rebuilding(_)), "{state:?}");
+}
+
+#[test]
+fn a_wait_for_idleness_ends_while_the_superblocks_cannot_be_stored() {
+    let rig = Rig::filled(Level::Mirror, 2);
+    rig.drives[0].fail_all(Some(IoError::NoSpace));
+    assert_says(rig.remove(1), "no space is left");
+    assert_says(rig.try_idle(), "no space is left");
+
+    // With no write to prompt it, the wait itself stores that slot 1 has gone.
+    rig.drives[0].fail_all(None);
+    rig.idle();
+    Rig::assemble(rig.cut([0]), AssembleOptions::new()).unwrap().assert_holds(rig.all(), 1);
+
+    rig.close();
+    assert_says(rig.try_idle(), "is offline");
 }

@@ -167,9 +167,14 @@ impl Rig {
         }
     }
 
-    pub(crate) fn idle(&self) {
+    pub(crate) fn try_idle(&self) -> Result<(), RaidError> {
         let array = self.array.clone();
-        self.sim.run(1, async move { array.idle().await });
+        self.sim.run(1, async move { array.idle().await })
+    }
+
+    #[track_caller]
+    pub(crate) fn idle(&self) {
+        self.try_idle().unwrap();
     }
 
     pub(crate) fn add(&self, disk: &Disk) -> Result<usize, RaidError> {

@@ -31,7 +31,7 @@ async fn degraded(dir: &Path, timers: Value, ip: &str) -> (Tgt, Tgt) {
     let create = move || async move {
         let options = CreateOptions::new(Level::Mirror).region_size(MIB);
         let array = Array::create("Array", &members, &options).await.unwrap();
-        array.idle().await;
+        array.idle().await.unwrap();
         array.disk().remove().await;
     };
     host.1.spawn(create).await.unwrap();

@@ -85,7 +85,7 @@ pub(super) async fn exercise(drives: Vec<Drive>) {
         write(array.disk(), 0, &data).await.unwrap();
         write(array.disk(), 0, &data[..BLOCK]).await.unwrap();
         _ = array.start_scrub(Scrub::Check);
-        array.idle().await;
+        array.idle().await.unwrap();
         holds_data(array.disk()).await;
     }
     array.status();
