@@ -47,7 +47,11 @@ pub async fn examine(disk: &Disk) -> Result<Option<Membership>, RaidError> {
 /// whether it was one. It runs on the current reactor, and leaves damaged or newer metadata alone.
 pub async fn erase_superblock(disk: &Disk) -> Result<bool, RaidError> {
     let _claim = disk.claim("the erasure of its superblock")?;
-    let Contents::Member(_) = inspect(disk).await? else { return Ok(false) };
+    let Contents::Member(label) = inspect(disk).await? else { return Ok(false) };
+    if let bits @ 1.. = label.superblock.read_only_features() {
+        let what = format!("read-only features {bits:#x}");
+        return Err(RaidError::Newer { disk: disk.name().into(), what });
+    }
     let channel = disk.channel()?;
     let block = u64::from(channel.block_size());
     // The second copy goes first, since without the first it would look like damage.

@@ -144,7 +144,7 @@ impl Shared {
     pub(crate) fn new(superblock: Superblock, seats: Vec<Seat>, pace: Pace) -> Self {
         let layout = superblock.layout;
         let words = if layout.level == Level::Mirror { MIRROR_WORDS } else { layout.log_entries() };
-        let read_only = superblock.read_only_features != 0
+        let read_only = superblock.read_only_features() != 0
             || seats.iter().filter_map(Seat::disk).any(|disk| disk.info().read_only);
         let pages = layout.members.next_power_of_two() * layout.bytes(layout.page());
         Self {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bdev_core::Disk;
 use uuid::Uuid;
+use zerocopy::FromZeros;
 
 use super::Array;
 use super::members::{check_fit, rows_of};
@@ -79,7 +80,7 @@ fn plan(name: &str, members: &[Disk], options: &CreateOptions) -> Result<Superbl
     }
     let slots = rows_of(&layout, &sizes).into_iter().map(|rows| {
         layout.check_rows(rows).map_err(invalid)?;
-        Ok(Slot { token: Uuid::new_v4(), standing: Standing::InSync, rows })
+        Ok(Slot::new(Standing::InSync, rows))
     });
     Ok(Superblock {
         name: name.into(),
@@ -89,8 +90,7 @@ fn plan(name: &str, members: &[Disk], options: &CreateOptions) -> Result<Superbl
         layout,
         generation: 0,
         floor: 0,
-        compatible_features: 0,
-        read_only_features: 0,
+        extensions: Box::new(FromZeros::new_zeroed()),
         slots: slots.collect::<Result<_, RaidError>>()?,
     })
 }

@@ -86,7 +86,7 @@ pub(super) async fn add(port: &Rc<Port>, disk: &Disk, force: bool) -> Result<usi
     let standing = Standing::Rebuilding { close_until: if is_close { rows } else { 0 } };
     {
         let mut state = shared.state();
-        state.superblock.slots[slot] = Slot { token: Uuid::new_v4(), standing, rows };
+        state.superblock.slots[slot] = Slot::new(standing, rows);
         state.seats[slot] = seat;
         shared.change(state);
     }

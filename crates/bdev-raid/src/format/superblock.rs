@@ -11,6 +11,7 @@ use crate::options::Level;
 const MAGIC: [u8; 8] = *b"MILLRACE";
 const KIND: [u8; 8] = *b"RAID\0\0\0\0";
 const VERSION: u32 = 1;
+const RESERVED: usize = 624;
 const CHECKSUM_AT: usize = std::mem::offset_of!(Stored, checksum);
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -37,7 +38,7 @@ struct Stored {
     data_offset: U64,
     name: [u8; MAX_NAME],
     origin: [u8; 16],
-    reserved: [u8; 624],
+    reserved: [u8; RESERVED],
     slots: [StoredSlot; MAX_MEMBERS],
 }
 
@@ -62,9 +63,16 @@ pub(crate) struct Superblock {
     pub(crate) generation: u64,
     /// A generation that every member in use is known to have stored.
     pub(crate) floor: u64,
-    pub(crate) compatible_features: u64,
-    pub(crate) read_only_features: u64,
+    pub(crate) extensions: Box<Extensions>,
     pub(crate) slots: Vec<Slot>,
+}
+
+/// What only a later release gives a meaning to. It is carried over, so that a rollback loses nothing.
+#[derive(Clone, Debug, FromZeros)]
+pub(crate) struct Extensions {
+    compatible: u64,
+    read_only: u64,
+    reserved: [u8; RESERVED],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +81,15 @@ pub(crate) struct Slot {
     pub(crate) token: Uuid,
     pub(crate) standing: Standing,
     pub(crate) rows: u64,
+    /// Carried over for as long as the token.
+    reserved: (U32, U64),
+}
+
+impl Slot {
+    /// For a disk that joins.
+    pub(crate) fn new(standing: Standing, rows: u64) -> Self {
+        Self { token: Uuid::new_v4(), standing, rows, reserved: Default::default() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,6 +138,11 @@ impl Superblock {
         self.slots[..self.layout.data_columns()].iter().map(|slot| slot.rows).sum()
     }
 
+    /// The features that keep this release from writing to any member.
+    pub(crate) fn read_only_features(&self) -> u64 {
+        self.extensions.read_only
+    }
+
     pub(crate) fn is_same_array(&self, other: &Self) -> bool {
         (self.uuid, self.origin) == (other.uuid, other.origin)
     }
@@ -150,8 +172,9 @@ impl Superblock {
             magic: MAGIC,
             kind: KIND,
             version: VERSION.into(),
-            compatible: self.compatible_features.into(),
-            read_only: self.read_only_features.into(),
+            compatible: self.extensions.compatible.into(),
+            read_only: self.extensions.read_only.into(),
+            reserved: self.extensions.reserved,
             uuid: self.uuid.into_bytes(),
             origin: self.origin.into_bytes(),
             generation: self.generation.into(),
@@ -177,6 +200,7 @@ impl Superblock {
             };
             (stored.token, stored.state) = (slot.token.into_bytes(), U32::new(state));
             (stored.rows, stored.mark) = (slot.rows.into(), U64::new(mark));
+            (stored.reserved, stored.reserved_too) = slot.reserved;
         }
         let mut page: [u8; PAGE] = zerocopy::transmute!(stored);
         seal(&mut page, CHECKSUM_AT, &[]);
@@ -241,8 +265,11 @@ impl Stored {
             layout,
             generation,
             floor,
-            compatible_features: self.compatible.get(),
-            read_only_features: self.read_only.get(),
+            extensions: Box::new(Extensions {
+                compatible: self.compatible.get(),
+                read_only: self.read_only.get(),
+                reserved: self.reserved,
+            }),
             slots,
         };
         Ok((superblock, own_slot))
@@ -261,6 +288,7 @@ impl StoredSlot {
             3 => Standing::Dropped { since: mark },
             state => return Err(format!("a slot has state {state} at {mark}")),
         };
-        Ok(Slot { token: Uuid::from_bytes(self.token), standing, rows })
+        let reserved = (self.reserved, self.reserved_too);
+        Ok(Slot { token: Uuid::from_bytes(self.token), standing, rows, reserved })
     }
 }

@@ -1,7 +1,7 @@
 //! Bad requests, and metadata that is damaged or newer.
 
 use bdev_core::IoError;
-use bdev_raid::{Array, CreateOptions, Level, Scrub};
+use bdev_raid::{Array, CreateOptions, Level, Scrub, erase_superblock};
 use bdev_sim::Drive;
 
 use crate::rig::{OFFSET, ROWS, Rig, assert_says, drive, drives, options};
@@ -109,10 +109,18 @@ fn a_damaged_or_newer_member_is_left_out_and_left_alone() {
 #[test]
 fn unknown_features_are_kept_or_make_the_array_read_only() {
     let rig = Rig::filled(Level::Mirror, 2);
-    let drives = rig.cut(0..2);
-    drives.iter().for_each(|drive| edit(drive, 24, &[0x80]));
-    let compatible = Rig::salvage(drives).unwrap();
-    assert!(compatible.sim.writes() > 0 && compatible.drives[0].peek(24, 1) == [0x80]);
+    // A compatible feature's bit, and what it might keep in the superblock and in the two slots.
+    let (drives, places) = (rig.cut(0..2), [24, 400, 1023, 1044, 1064, 1092, 1112]);
+    for drive in &drives {
+        places.iter().for_each(|&at| edit(drive, at, &[0x80]));
+    }
+    let mut compatible = Rig::salvage(drives).unwrap();
+    compatible.remove(1).unwrap();
+    compatible.add_new().unwrap();
+    for (drive, start) in [(0, COPIES[0]), (2, COPIES[1])] {
+        let found = places.map(|at| compatible.drives[drive].peek(start + at as u64, 1)[0]);
+        assert_eq!(found, [0x80, 0x80, 0x80, 0x80, 0x80, 0, 0]);
+    }
 
     let drives = rig.cut(0..2);
     drives.iter().for_each(|drive| edit(drive, 32, &[0x80]));
@@ -120,6 +128,9 @@ fn unknown_features_are_kept_or_make_the_array_read_only() {
     again.assert_holds(rig.all(), 1);
     assert_eq!(again.write(0..1, 2), Err(IoError::ReadOnly));
     again.close();
+    let member = again.disks[0].clone();
+    let erased = again.sim.run(0, async move { erase_superblock(&member).await });
+    assert_says(erased, "read-only features 0x80");
     assert_eq!(again.sim.writes(), 0);
 }
 
