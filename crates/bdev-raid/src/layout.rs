@@ -243,6 +243,19 @@ mod tests {
     }
 
     #[test]
+    fn log_records_lie_as_the_format_says() {
+        for (block_size, header_kib) in [(512, 4), (4096, 4), (16_384, 16)] {
+            let options = CreateOptions::new(Level::Parity(2));
+            let layout = Layout::plan(&options, 6, block_size, 1 << 20).unwrap();
+            let layout = Layout { log_groups: 3, ..layout };
+            // With 18 entries, stripe 31 has entry 13, whose second parity has record 5.
+            let entry = layout.log_entry(31 * layout.strip);
+            let kib = layout.bytes(layout.record(entry, 5)) >> 10;
+            assert_eq!((entry, kib), (13, 192 + 5 * (header_kib + 64)));
+        }
+    }
+
+    #[test]
     fn columns_lie_as_the_format_says() {
         assert_eq!(slots(6, 2, 0), [0, 1, 2, 3, 4, 5]);
         assert_eq!(slots(6, 2, 1), [0, 1, 2, 5, 3, 4]);

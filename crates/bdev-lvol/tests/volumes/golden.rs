@@ -8,8 +8,17 @@ use bdev_sim::Drive;
 use crate::reader;
 use crate::rig::{BLOCKS, CLUSTER, HEAD, create, open, read, run, used, write};
 
-/// Files in `tests/images`.
-const IMAGES: [&str; 1] = ["version-1.img"];
+/// Files in `tests/images`, each with the UUIDs of its store and of its volumes.
+const IMAGES: [(&str, [&str; 5]); 1] = [(
+    "version-1.img",
+    [
+        "5e9e98d9-7d1c-49e0-91e5-cb16ecd9489a",
+        "fec52f6d-abf8-4f29-bbf0-76ad0e379b52",
+        "524eccb1-cebf-4ac0-8204-b5fa1f374beb",
+        "a66686f7-5201-46fa-985f-a0a1df236b6a",
+        "860aa4a1-4536-4231-83ba-05de7e4f353c",
+    ],
+)];
 const CLUSTERS: u64 = HEAD + 8;
 const FAR: u64 = 70_000;
 
@@ -24,7 +33,8 @@ async fn stock(store: &Store) {
     write(&thin, 300 * BLOCKS, 1, 5).await.unwrap();
 }
 
-async fn check(drive: &Drive) {
+/// Returns the UUIDs of the store and of its volumes.
+async fn check(drive: &Drive) -> [String; 5] {
     let store = open(drive).await;
     assert_eq!((&*store.info().name, store.info().data_clusters, used(&store)), ("pool", 8, 6));
     let [thick, thin, snapshot, clone] = store.volumes().try_into().unwrap();
@@ -43,8 +53,14 @@ async fn check(drive: &Drive) {
         );
     }
     assert_eq!(read(&thick, 0, 2 * BLOCKS).await, [(0, BLOCKS - 1), (1, 2), (0, BLOCKS - 1)]);
-    assert_eq!(read(&clone, 0, 4).await, [(0, 1), (2, 1), (4, 1), (0, 1)]);
-    assert_eq!(read(&thin, 300 * BLOCKS, 2).await, [(5, 1), (0, 1)]);
+    assert_eq!(read(&clone, 0, BLOCKS).await, [(0, 1), (2, 1), (4, 1), (0, BLOCKS - 3)]);
+    assert_eq!(read(&thin, 300 * BLOCKS, BLOCKS).await, [(5, 1), (0, BLOCKS - 1)]);
+    for volume in [&thin, &snapshot] {
+        assert_eq!(read(volume, 0, BLOCKS).await, [(0, 1), (2, 1), (0, BLOCKS - 2)]);
+    }
+    for volume in [&thin, &snapshot, &clone] {
+        assert_eq!(read(volume, FAR * BLOCKS, BLOCKS).await, [(3, BLOCKS)]);
+    }
     let (address, shared) = reader::volume(drive, "clone").clusters[&FAR];
     assert_eq!((drive.peek(address, 1), shared), (vec![3], true));
 
@@ -52,15 +68,16 @@ async fn check(drive: &Drive) {
     for (volume, byte) in [(&thin, 6), (&snapshot, 3), (&clone, 3)] {
         assert_eq!(read(volume, FAR * BLOCKS - 1, 2).await, [(0, 1), (byte, 1)]);
     }
+    [store.info().uuid, thick.uuid(), thin.uuid(), snapshot.uuid(), clone.uuid()].map(String::from)
 }
 
 #[test]
 fn every_committed_image_opens_and_takes_writes() {
-    for image in IMAGES {
+    for (image, uuids) in IMAGES {
         let drive = Drive::new(512, CLUSTERS * BLOCKS);
         let path = format!("{}/tests/images/{image}", env!("CARGO_MANIFEST_DIR"));
         drive.poke(0, &std::fs::read(path).unwrap());
-        run(async move { check(&drive).await });
+        assert_eq!(run(async move { check(&drive).await }), uuids);
     }
 }
 

@@ -292,3 +292,69 @@ impl StoredSlot {
         Ok(Slot { token: Uuid::from_bytes(self.token), standing, rows, reserved })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A superblock whose fields all differ, laid out from the tables in `docs/raid-format.md`.
+    fn page() -> [u8; PAGE] {
+        let mut page = [0; PAGE];
+        let mut put = |at: usize, bytes: &[u8]| page[at..][..bytes.len()].copy_from_slice(bytes);
+        put(0, b"MILLRACERAID");
+        put(48, b"the array's UUID");
+        put(128, "pööl".as_bytes());
+        put(384, b"where it is from");
+        for (at, value) in [(16, 1_u32), (80, 4), (84, 5), (88, 2), (92, 3), (96, 4096), (100, 6)] {
+            put(at, &value.to_le_bytes());
+        }
+        let wide = [(24, 7_u64), (32, 8), (64, 11), (72, 10), (104, 16), (112, 64), (120, 512)];
+        for (at, value) in wide {
+            put(at, &value.to_le_bytes());
+        }
+        let slots = [(0_u32, 0_u64), (2, 32), (3, 9), (1, 0), (1, 0)];
+        for (index, (state, mark)) in slots.into_iter().enumerate() {
+            let at = 1024 + 48 * index;
+            put(at, &[index as u8 + 1]);
+            put(at + 16, &state.to_le_bytes());
+            put(at + 24, &160_u64.to_le_bytes());
+            put(at + 32, &mark.to_le_bytes());
+        }
+        let sum = crc32c::crc32c(&page);
+        page[20..24].copy_from_slice(&sum.to_le_bytes());
+        page
+    }
+
+    #[test]
+    fn every_field_is_read_and_written_where_version_1_has_it() {
+        use Standing::{Dropped, InSync, Rebuilding, Vacant};
+        let (superblock, own_slot) = Superblock::decode(&page()).unwrap();
+        let Superblock { name, uuid, origin, layout, generation, floor, extensions, slots } =
+            &superblock;
+        assert_eq!((&**name, *generation, *floor, own_slot), ("pööl", 11, 10, 3));
+        assert_eq!(
+            [uuid.as_bytes(), origin.as_bytes()],
+            [b"the array's UUID", b"where it is from"]
+        );
+        assert_eq!((extensions.compatible, extensions.read_only), (7, 8));
+        let expected = Layout {
+            level: Level::Parity(2),
+            members: 5,
+            block_size: 4096,
+            strip: 16,
+            region: 64,
+            log_groups: 6,
+            data_offset: 512,
+        };
+        assert_eq!(*layout, expected);
+        let standings =
+            [Vacant, Rebuilding { close_until: 32 }, Dropped { since: 9 }, InSync, InSync];
+        for ((slot, standing), token) in slots.iter().zip(standings).zip(1..) {
+            assert_eq!(
+                (slot.token.as_bytes()[0], slot.standing, slot.rows),
+                (token, standing, 160)
+            );
+        }
+        assert_eq!(superblock.encode(own_slot), page());
+    }
+}

@@ -20,6 +20,13 @@ const IMAGES: [(&str, Level, usize, u64); 5] = [
     // Slot 0 was dropped. Then write 2 to block 5 was cut short before its parity.
     ("parity-crashed", Level::Parity(1), 3, 24),
 ];
+/// Those of the arrays that were closed.
+const UUIDS: [&str; 4] = [
+    "bc0ea45f-7b4a-44c0-93a7-63346b647700",
+    "5ce68f07-07f6-413e-ae3b-673488d4b69c",
+    "ec994877-5f6a-4a71-afee-aa68bf9a25f5",
+    "37f44466-25d5-44e3-989f-750d6f95f5c1",
+];
 
 fn path(name: &str) -> String {
     format!("{}/tests/data/v1-{name}.img", env!("CARGO_MANIFEST_DIR"))
@@ -36,9 +43,10 @@ fn load(name: &str, members: usize) -> Vec<Drive> {
 
 #[test]
 fn the_images_of_version_1_open() {
-    for (name, level, members, blocks) in &IMAGES[..4] {
+    for ((name, level, members, blocks), uuid) in IMAGES.iter().zip(UUIDS) {
         let rig = Rig::salvage(load(name, *members)).unwrap();
-        let status = rig.array.status();
+        let (status, disk) = (rig.array.status(), rig.array.disk());
+        assert_eq!((disk.name(), &*disk.identity().uuid.to_string()), ("a", uuid));
         assert_eq!((status.level, status.health, status.resync), (*level, Health::Optimal, None));
         assert_eq!(rig.all(), 0..*blocks);
         rig.assert_holds(rig.all(), 1);
