@@ -57,10 +57,11 @@ impl Base {
     }
 
     pub(crate) async fn read(&self, address: u64) -> Result<Box<Page>, Fault> {
+        use IoError::{Aborted, Inaccessible, Removed, TimedOut};
         let buf = self.buf(PAGE).await.map_err(Fault::Disk)?;
         match self.channel.read(self.blocks(address), buf).await {
             (Ok(()), buf) => Ok(Box::new((*buf).try_into().expect("it is one page"))),
-            (Err(error @ (IoError::Removed | IoError::Aborted | IoError::TimedOut)), _) => {
+            (Err(error @ (Removed | Inaccessible | Aborted | TimedOut)), _) => {
                 Err(Fault::Disk(error))
             }
             (Err(error), _) => Err(Fault::Damage(format!("cannot be read ({error})"))),

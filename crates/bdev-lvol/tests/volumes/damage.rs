@@ -217,6 +217,22 @@ fn a_store_that_cannot_be_opened_says_why_and_is_left_as_it_is() {
 }
 
 #[test]
+fn an_outage_while_a_store_opens_is_not_taken_for_damage() {
+    for outage in [IoError::Inaccessible, IoError::TimedOut] {
+        // Two superblocks and a directory page, and then three records and their maps.
+        for read in 0..9 {
+            run(async move {
+                let drive = stocked(8).await;
+                drive.fail_after(Op::Read, read, outage);
+                let error = Store::open(&drive.disk("base")).await.unwrap_err();
+                assert!(matches!(error, StoreError::Io(cause) if cause == outage), "{error}");
+                assert_eq!(offline(&open(&drive).await), []);
+            });
+        }
+    }
+}
+
+#[test]
 fn no_metadata_with_good_checksums_makes_a_store_panic() {
     run(async {
         let (original, mut rng) = (stocked(12).await, Rng::with_seed(8));
