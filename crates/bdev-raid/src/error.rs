@@ -1,6 +1,6 @@
 //! What can go wrong with an array.
 
-use bdev_core::{DiskError, IoError};
+use bdev_core::{Disk, DiskError, IoError};
 
 /// Why an array could not be made, assembled or changed. Each message names the array or the disk.
 #[derive(Debug, thiserror::Error)]
@@ -48,4 +48,11 @@ pub enum RaidError {
     #[error("array {array:?} is offline: {reason}")]
     #[non_exhaustive]
     Offline { array: String, reason: String },
+}
+
+impl RaidError {
+    /// `reason` follows the disk's name.
+    pub(crate) fn unsuitable(disk: &Disk, reason: impl Into<String>) -> Self {
+        Self::Unsuitable { disk: disk.name().into(), reason: reason.into() }
+    }
 }

@@ -28,7 +28,7 @@ impl Array {
         for disk in disks {
             match inspect(disk).await {
                 Ok(Contents::Member(label)) => labels.push((disk, label)),
-                Ok(_) => left_out.push(unsuitable(disk, "has no array superblock".into())),
+                Ok(_) => left_out.push(RaidError::unsuitable(disk, "has no array superblock")),
                 Err(error) => left_out.push(error),
             }
         }
@@ -80,10 +80,6 @@ impl Array {
     }
 }
 
-fn unsuitable(disk: &Disk, reason: String) -> RaidError {
-    RaidError::Unsuitable { disk: disk.name().into(), reason }
-}
-
 /// The first of `labels`, if the others belong to its past.
 fn newest(labels: &[(&Disk, Label)]) -> Result<Option<Superblock>, RaidError> {
     let Some((first, Label { superblock: newest, .. })) = labels.first() else { return Ok(None) };
@@ -120,7 +116,7 @@ fn check_current(
             None => return check_fit(disk, &array.layout, slot.rows),
         },
     };
-    Err(unsuitable(disk, reason))
+    Err(RaidError::unsuitable(disk, reason))
 }
 
 fn check_enough(

@@ -67,14 +67,11 @@ fn plan(name: &str, members: &[Disk], options: &CreateOptions) -> Result<Superbl
     let smallest = sizes.iter().copied().min().unwrap_or(0);
     let layout = Layout::plan(options, members.len(), block_size, smallest).map_err(invalid)?;
     for (index, disk) in members.iter().enumerate() {
-        let unsuitable = |reason: &str| {
-            Err(RaidError::Unsuitable { disk: disk.name().into(), reason: reason.into() })
-        };
         if members[..index].iter().any(|earlier| earlier.identity() == disk.identity()) {
-            return unsuitable("is given twice");
+            return Err(RaidError::unsuitable(disk, "is given twice"));
         }
         if options.superblock && disk.info().read_only {
-            return unsuitable("is read-only");
+            return Err(RaidError::unsuitable(disk, "is read-only"));
         }
         check_fit(disk, &layout, layout.strip.max(1))?;
     }

@@ -31,7 +31,7 @@ pub(super) fn check_fit(disk: &Disk, layout: &Layout, rows: u64) -> Result<(), R
     } else {
         return Ok(());
     };
-    Err(RaidError::Unsuitable { disk: disk.name().into(), reason })
+    Err(RaidError::unsuitable(disk, reason))
 }
 
 /// The rows that each member gives, if they have `sizes` blocks.
@@ -62,10 +62,7 @@ pub(super) async fn add(port: &Rc<Port>, disk: &Disk, force: bool) -> Result<usi
     let rows = array.slots[0].rows;
     check_fit(disk, layout, rows)?;
     if disk.info().read_only {
-        return Err(RaidError::Unsuitable {
-            disk: disk.name().into(),
-            reason: "is read-only".into(),
-        });
+        return Err(RaidError::unsuitable(disk, "is read-only"));
     }
     if let Some(slot) = held.filter(free) {
         release(shared, slot).await;
@@ -95,10 +92,9 @@ pub(super) async fn add(port: &Rc<Port>, disk: &Disk, force: bool) -> Result<usi
     drop(turn);
     port.store_changes().await.map_err(|cause| shared.error(cause))?;
     match shared.state().seats[slot].fault.clone() {
-        Some(fault) => Err(RaidError::Unsuitable {
-            disk: disk.name().into(),
-            reason: format!("was dropped as it joined: {fault}"),
-        }),
+        Some(fault) => {
+            Err(RaidError::unsuitable(disk, format!("was dropped as it joined: {fault}")))
+        }
         None => Ok(slot),
     }
 }
