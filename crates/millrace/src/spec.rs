@@ -3,6 +3,7 @@
 pub(crate) mod edit;
 mod endpoint;
 mod options;
+mod percent;
 pub(crate) mod rbd;
 mod size;
 mod transport_id;
@@ -218,7 +219,7 @@ impl FromStr for DiskSpec {
             refuse!("it has {} bytes, over the limit of 64 KiB for a disk's spelling", text.len());
         }
         check_for_secret(text)?;
-        let (disk, query) = text.rsplit_once('?').unwrap_or((text, ""));
+        let (disk, query) = options::split(text);
         // Otherwise `disk.img?read_only?size=1G` would create a writable file with an odd name.
         if disk.split('?').skip(1).flat_map(options::pairs).any(|(name, _)| options::exists(name)) {
             refuse!("there is more than one ?; join options with &");

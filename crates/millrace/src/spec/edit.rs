@@ -5,6 +5,7 @@ use std::path::Path;
 
 use bdev_core::FileEngine;
 
+use super::percent::{escape, unescape};
 use super::{DiskSpec, Options, Source, options, rbd};
 
 /// The file or device that `spec` names, if it does.
@@ -46,7 +47,7 @@ pub fn uses_aio(spec: &DiskSpec) -> bool {
 
 /// `spelling` with the option `name` set to `value`, or without it.
 pub fn with_option(spelling: &str, name: &str, value: Option<&str>) -> String {
-    let (disk, query) = spelling.rsplit_once('?').unwrap_or((spelling, ""));
+    let (disk, query) = options::split(spelling);
     let pairs = options::pairs(query)
         .filter(|(own, _)| *own != name)
         .chain(value.map(|value| (name, Some(value))));
@@ -72,38 +73,34 @@ pub fn absolute(path: impl AsRef<Path>) -> io::Result<String> {
 /// in place of a lost one. `moved` replaces its path.
 pub fn lasting(spec: &DiskSpec, moved: Option<&str>) -> io::Result<String> {
     match (path(spec), moved) {
-        (None, None) => {
-            let (cluster, mut text) = (&spec.options.cluster, spec.text.clone());
-            let keys = ["key_file", "ctrlr_key_file"].into_iter().zip(&*spec.options.key_files);
-            for (name, path) in keys.chain([("conf", &cluster.conf), ("keyring", &cluster.keyring)])
-            {
-                if let Some(path) = path {
-                    text = with_option(&text, name, Some(&rbd::escape(&absolute(path)?)));
-                }
-            }
-            let query = spec.text.rsplit_once('?').map_or("", |(_, query)| query);
-            for (name, value) in options::pairs(query) {
-                let Some((setting, value)) = name.strip_prefix(rbd::SETTING).zip(value) else {
-                    continue;
-                };
-                let typed = rbd::unescape(value).map_err(io::Error::other)?;
-                let anchored = bdev_rbd::anchor_setting(setting, &typed)?;
-                if anchored != typed {
-                    text = with_option(&text, name, Some(&rbd::escape(&anchored)));
-                }
-            }
-            Ok(text)
-        }
+        (None, None) => with_absolute_options(spec),
         (None, Some(_)) => Err(io::Error::new(io::ErrorKind::InvalidInput, "the disk has no file")),
         (Some(own), _) => {
-            let query = spec.text.rsplit_once('?').map_or("", |(_, query)| query);
-            Ok(with_option(
-                &format!("file:{}?{query}", absolute(moved.map_or(own, Path::new))?),
-                "size",
-                None,
-            ))
+            let (path, (_, query)) =
+                (absolute(moved.map_or(own, Path::new))?, options::split(&spec.text));
+            Ok(with_option(&format!("file:{path}?{query}"), "size", None))
         }
     }
+}
+
+/// `spec`, with each path among its options given from the root.
+fn with_absolute_options(spec: &DiskSpec) -> io::Result<String> {
+    let (cluster, mut text) = (&spec.options.cluster, spec.text.clone());
+    let keys = ["key_file", "ctrlr_key_file"].into_iter().zip(&*spec.options.key_files);
+    for (name, path) in keys.chain([("conf", &cluster.conf), ("keyring", &cluster.keyring)]) {
+        if let Some(path) = path {
+            text = with_option(&text, name, Some(&escape(&absolute(path)?)));
+        }
+    }
+    for (name, value) in options::pairs(options::split(&spec.text).1) {
+        let Some((setting, value)) = name.strip_prefix(rbd::SETTING).zip(value) else { continue };
+        let typed = unescape(value).map_err(io::Error::other)?;
+        let anchored = bdev_rbd::anchor_setting(setting, &typed)?;
+        if anchored != typed {
+            text = with_option(&text, name, Some(&escape(&anchored)));
+        }
+    }
+    Ok(text)
 }
 
 /// A null disk with `spec`'s identifiers, to check a configuration with.

@@ -6,6 +6,7 @@ use bdev_core::FileEngine;
 use nvme_spec::{Fabric, Nqn};
 use uuid::Uuid;
 
+use super::percent::unescape;
 use super::size::parse_size;
 use super::{Source, rbd};
 use crate::error::{ParseError, refuse};
@@ -43,6 +44,11 @@ pub(crate) struct Options {
 
 /// An option's name, and its value if it has an `=`.
 pub(super) type Pair<'a> = (&'a str, Option<&'a str>);
+
+/// The disk that `spelling` names, and its options.
+pub(super) fn split(spelling: &str) -> (&str, &str) {
+    spelling.rsplit_once('?').unwrap_or((spelling, ""))
+}
 
 pub(super) fn pairs(query: &str) -> impl Iterator<Item = Pair<'_>> {
     query.split_terminator('&').map(|option| match option.split_once('=') {
@@ -137,8 +143,8 @@ impl Options {
                     _ => refuse!("there are no digests {text:?}; choose header, data or both"),
                 }
             }
-            ("key_file", Some(path)) => self.key_files[0] = Some(rbd::unescape(path)?.into()),
-            ("ctrlr_key_file", Some(path)) => self.key_files[1] = Some(rbd::unescape(path)?.into()),
+            ("key_file", Some(path)) => self.key_files[0] = Some(unescape(path)?.into()),
+            ("ctrlr_key_file", Some(path)) => self.key_files[1] = Some(unescape(path)?.into()),
             ("hostnqn", Some(text)) => match text.parse::<Nqn>() {
                 Ok(_) => self.host_nqn = Some(text.into()),
                 Err(cause) => refuse!("hostnqn={text} is not an NQN: {cause}"),

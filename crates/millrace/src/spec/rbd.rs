@@ -1,9 +1,8 @@
-//! `rbd://POOL/IMAGE`, in which `%` and two hexadecimal digits stand for any byte.
-
-use std::fmt::Write;
+//! `rbd://POOL/IMAGE`, and the options that say how to reach its cluster.
 
 use bdev_rbd::{Address, Cluster, check_setting, is_secret};
 
+use super::percent::{escape, unescape};
 use super::{DiskSpec, Source};
 use crate::error::{ParseError, refuse};
 
@@ -86,31 +85,4 @@ pub fn spell(address: &Address, options: &[String]) -> String {
     let settings = settings.map(|(name, value)| format!("{SETTING}{name}={}", escape(value)));
     let query = Vec::from_iter(given.chain(settings).chain(options.iter().cloned())).join("&");
     format!("rbd://{}?{query}", Vec::from_iter(names).join("/"))
-}
-
-pub(super) fn escape(text: &str) -> String {
-    text.chars().fold(String::new(), |mut escaped, own| {
-        match own {
-            '%' | '&' | '?' | '@' => write!(escaped, "%{:02X}", own as u8),
-            _ => write!(escaped, "{own}"),
-        }
-        .expect("a string takes any text");
-        escaped
-    })
-}
-
-pub(super) fn unescape(text: &str) -> Result<String, ParseError> {
-    let mut pieces = text.split('%');
-    let mut bytes = Vec::from(pieces.next().unwrap_or_default());
-    for piece in pieces {
-        let digits = piece.get(..2).filter(|digits| !digits.starts_with('+'));
-        match digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
-            Some(byte) => bytes.extend([byte].iter().chain(&piece.as_bytes()[2..])),
-            None => refuse!("a % lacks its two hexadecimal digits; write %25 for the sign itself"),
-        }
-    }
-    match String::from_utf8(bytes) {
-        Ok(text) if !text.contains('\0') => Ok(text),
-        _ => refuse!("Ceph's names and options are UTF-8, without NUL"),
-    }
 }

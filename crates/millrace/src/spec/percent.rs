@@ -1,0 +1,32 @@
+//! Names and paths in which `%` and two hexadecimal digits stand for any byte.
+
+use std::fmt::Write;
+
+use crate::error::{ParseError, refuse};
+
+pub(super) fn escape(text: &str) -> String {
+    text.chars().fold(String::new(), |mut escaped, own| {
+        match own {
+            '%' | '&' | '?' | '@' => write!(escaped, "%{:02X}", own as u8),
+            _ => write!(escaped, "{own}"),
+        }
+        .expect("a string takes any text");
+        escaped
+    })
+}
+
+pub(super) fn unescape(text: &str) -> Result<String, ParseError> {
+    let mut pieces = text.split('%');
+    let mut bytes = Vec::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let digits = piece.get(..2).filter(|digits| !digits.starts_with('+'));
+        match digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
+            Some(byte) => bytes.extend([byte].iter().chain(&piece.as_bytes()[2..])),
+            None => refuse!("a % lacks its two hexadecimal digits; write %25 for the sign itself"),
+        }
+    }
+    match String::from_utf8(bytes) {
+        Ok(text) if !text.contains('\0') => Ok(text),
+        _ => refuse!("the bytes that follow % must make UTF-8, without NUL"),
+    }
+}
