@@ -12,9 +12,9 @@ use std::path::Path;
 
 use bdev_core::{Bdev, Disk, DiskError, DiskOptions, FileDisk, FileOptions, MallocDisk, NullDisk};
 use bdev_rbd::RbdDisk;
-#[cfg(any(feature = "pcie", feature = "rdma", feature = "tcp"))]
-use nvme_host::Controller;
 
+#[cfg(any(feature = "pcie", feature = "rdma", feature = "tcp"))]
+pub use self::nvme::{Several, connect};
 use crate::error::OpenError;
 use crate::spec::{DiskSpec, Options, Source, rbd};
 
@@ -51,6 +51,7 @@ pub async fn open_as(
     opened.map_err(|cause| OpenError::new(spec, cause))
 }
 
+#[cfg_attr(not(any(feature = "pcie", feature = "rdma", feature = "tcp")), expect(unused_variables))]
 async fn open_source(spec: &DiskSpec, tuning: HostTuning) -> io::Result<Disk> {
     let block_size = spec.block_size();
     let blocks = |size: u64| size / u64::from(block_size);
@@ -63,63 +64,11 @@ async fn open_source(spec: &DiskSpec, tuning: HostTuning) -> io::Result<Disk> {
         Source::File(path) => name(spec, open_file(path, &spec.options).await?),
         #[cfg(feature = "pcie")]
         Source::Pcie(address) => pcie::open(spec, *address, tuning).await,
-        _ => open_remote(spec, tuning).await,
+        #[cfg(any(feature = "pcie", feature = "rdma", feature = "tcp"))]
+        _ => nvme::open_remote(spec, tuning).await,
+        #[cfg(not(any(feature = "pcie", feature = "rdma", feature = "tcp")))]
+        _ => Err(no_tcp()),
     }
-}
-
-/// What to do when a spelling has no NQN, and discovery lists several.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg(any(feature = "pcie", feature = "rdma", feature = "tcp"))]
-pub enum Several {
-    /// Connect to none, and name them in the error.
-    Refuse,
-    /// Connect to each.
-    Connect,
-}
-
-/// The controllers of an NVMe disk, of which there is at least one. A drive's is shared with its
-/// open disks.
-#[cfg(any(feature = "pcie", feature = "rdma", feature = "tcp"))]
-pub async fn connect(
-    spec: &DiskSpec,
-    tuning: HostTuning,
-    several: Several,
-) -> Result<Vec<Controller>, OpenError> {
-    connect_source(spec, tuning, several).await.map_err(|cause| OpenError::new(spec, cause))
-}
-
-#[cfg(any(feature = "pcie", feature = "rdma", feature = "tcp"))]
-#[cfg_attr(not(any(feature = "rdma", feature = "tcp")), expect(unused_variables))]
-async fn connect_source(
-    spec: &DiskSpec,
-    tuning: HostTuning,
-    several: Several,
-) -> io::Result<Vec<Controller>> {
-    match &spec.source {
-        #[cfg(feature = "pcie")]
-        Source::Pcie(address) => Ok(vec![pcie::connect(*address, tuning).await?]),
-        #[cfg(any(feature = "rdma", feature = "tcp"))]
-        Source::Remote { fabric, endpoint, nqn } => {
-            fabrics::connect(spec, *fabric, endpoint, nqn.as_deref(), tuning, several).await
-        }
-        #[cfg(not(any(feature = "rdma", feature = "tcp")))]
-        Source::Remote { .. } => Err(no_tcp()),
-        _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not an NVMe disk")),
-    }
-}
-
-#[cfg(any(feature = "pcie", feature = "rdma", feature = "tcp"))]
-async fn open_remote(spec: &DiskSpec, tuning: HostTuning) -> io::Result<Disk> {
-    let controller = connect_source(spec, tuning, Several::Refuse).await?.remove(0);
-    let disk = nvme::chosen_namespace(spec, &controller)
-        .and_then(|nsid| name(spec, controller.namespace(nsid)?));
-    nvme_host::internal::release(controller).await;
-    disk
-}
-
-#[cfg(not(any(feature = "pcie", feature = "rdma", feature = "tcp")))]
-async fn open_remote(_: &DiskSpec, _: HostTuning) -> io::Result<Disk> {
-    Err(no_tcp())
 }
 
 #[cfg(not(feature = "tcp"))]
