@@ -27,6 +27,6 @@ pub(super) fn unescape(text: &str) -> Result<String, ParseError> {
     }
     match String::from_utf8(bytes) {
         Ok(text) if !text.contains('\0') => Ok(text),
-        _ => refuse!("the bytes that follow % must make UTF-8, without NUL"),
+        _ => refuse!("a name or a path must be UTF-8, without NUL"),
     }
 }
