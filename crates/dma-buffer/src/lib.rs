@@ -50,7 +50,7 @@ pub mod internal {
     pub use crate::cache::LocalCache;
     pub use crate::heap::release_free_heap;
     pub use crate::mapping::{Mapping, forgo_reserved_hugepages};
-    pub use crate::pool::{region, region_count};
+    pub use crate::pool::{reactor_count, region, region_count};
     pub use crate::registrations::{Registrar, Registrations};
     pub use crate::sanitizer::{is_poisoned, poison, unpoison};
 }

@@ -311,6 +311,11 @@ pub fn region_count(pool: &Pool) -> usize {
     pool.0.region_count.load(Ordering::Acquire)
 }
 
+/// How many reactors take their buffers from `pool`.
+pub fn reactor_count(pool: &Pool) -> usize {
+    pool.0.lock().caches.len()
+}
+
 /// The memory of region `index`, valid for as long as the pool is.
 pub fn region(pool: &Pool, index: usize) -> Option<NonNull<[u8]>> {
     pool.0.lock().regions.get(index).map(Region::bytes)

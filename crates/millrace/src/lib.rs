@@ -134,7 +134,8 @@ pub mod internal {
     #[cfg(feature = "pcie")]
     pub mod pci {
         pub use crate::pci::{
-            Address, QUEUE_MEMORY, attach, forbid, largest_budget, numa_node, scan, set_bus,
+            Address, QUEUE_MEMORY, attach, forbid, lock_limit, most_queue_memory, numa_node, scan,
+            set_bus,
         };
         pub use crate::spec::edit::drive;
     }

@@ -5,7 +5,7 @@ mod fabrics;
 #[cfg(any(feature = "pcie", feature = "rdma", feature = "tcp"))]
 mod nvme;
 #[cfg(feature = "pcie")]
-mod pcie;
+pub(crate) mod pcie;
 
 use std::io;
 use std::path::Path;

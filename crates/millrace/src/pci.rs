@@ -1,19 +1,24 @@
 //! NVMe drives on the PCI bus: where they come from, and what it takes to attach one.
 
 mod bus;
+mod locked;
 
 use std::io;
+use std::sync::{Mutex, PoisonError};
 
+use dma_buffer::internal::reactor_count;
 use nvme_host::{Controller, Options};
+use nvme_pcie::internal::{attach_function, queue_memory};
 pub use vfio_pci::Address;
 
 use self::bus::bus;
 pub use self::bus::{forbid, set_bus};
+use self::locked::Ledger;
+pub use self::locked::QUEUE_MEMORY;
 use crate::error::ParseError;
+use crate::open::HostTuning;
 
 const NVME_CLASS: u32 = 0x01_08_02;
-/// The locked memory that is set aside for drives' queues, beside the pool's budget.
-pub const QUEUE_MEMORY: u64 = 16 << 20;
 
 pub(crate) fn parse(text: &str) -> Result<Address, ParseError> {
     text.parse().map_err(|cause| ParseError(format!("{cause}, as `tgt pci list` does")))
@@ -31,36 +36,28 @@ pub fn scan() -> Vec<Address> {
 
 /// Takes a drive for the caller alone. The current reactor runs its admin queue.
 pub async fn attach(address: Address, options: &Options) -> io::Result<Controller> {
-    let budget = reactor_runtime::pool().usage().budget as u64;
+    static LEDGER: Mutex<Ledger> = Mutex::new(Ledger::new());
+    let pool = reactor_runtime::pool();
+    let (budget, queues) =
+        (pool.usage().budget as u64, queue_memory(options, reactor_count(&pool)));
     let open = move || {
         let bus = bus();
         let function = bus.open(address)?;
-        check_lock_limit(bus.lock_limit(), budget).map(|()| function)
+        let mut ledger = LEDGER.lock().unwrap_or_else(PoisonError::into_inner);
+        ledger.admit(&function, queues, budget, bus.lock_limit())?;
+        io::Result::Ok(function)
     };
     let function = reactor_runtime::spawn_blocking(open).await??;
-    Ok(nvme_pcie::internal::attach_function(function, options).await?)
+    Ok(attach_function(function, options).await?)
 }
 
-/// The largest pool that drives can use, if that is limited.
-pub fn largest_budget() -> Option<u64> {
-    bus().lock_limit().map(|limit| limit.saturating_sub(QUEUE_MEMORY))
+/// How much memory may be pinned for drives in all, if that is limited.
+pub fn lock_limit() -> Option<u64> {
+    bus().lock_limit()
 }
 
-/// A pool's regions are pinned as drives first use them, so a limit that is too low would
-/// otherwise show only under load, as failed I/O.
-fn check_lock_limit(limit: Option<u64>, budget: u64) -> io::Result<()> {
-    let needed = budget + QUEUE_MEMORY;
-    let Some(limit) = limit.filter(|&limit| limit < needed) else { return Ok(()) };
-    let mut message = format!(
-        "locked memory is limited to {} KiB, and a drive needs {} MiB for I/O buffers and queues; \
-         raise `ulimit -l` to {} with a memlock line in /etc/security/limits.conf, or with \
-         LimitMEMLOCK=infinity in a systemd unit",
-        limit >> 10,
-        needed.div_ceil(1 << 20),
-        needed.div_ceil(1 << 10),
-    );
-    if let fitting @ 1.. = limit.saturating_sub(QUEUE_MEMORY) >> 20 {
-        message += &format!(", or lower the memory budget, as with `--memory {fitting}M`");
-    }
-    Err(io::Error::new(io::ErrorKind::OutOfMemory, message))
+/// What [`attach`] sets aside for queues if every bound drive is opened with `tuning`. It blocks.
+pub fn most_queue_memory(reactors: usize, tuning: HostTuning) -> u64 {
+    let each = queue_memory(&crate::open::pcie::options(tuning), reactors);
+    each.saturating_mul(scan().len() as u64).max(QUEUE_MEMORY)
 }

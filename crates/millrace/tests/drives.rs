@@ -104,3 +104,12 @@ fn a_budget_that_cannot_be_locked_is_refused_with_one_that_can() {
     }
     assert!(model.is_released());
 }
+
+#[test]
+fn a_drive_is_refused_if_its_queues_on_every_reactor_could_not_be_locked() {
+    let (model, options) = (plug("05:00.0"), Options::new().pool(Pool::new(BUDGET)));
+    let storage = Storage::with_runtime(Runtime::start(&Placement::Unpinned(9), &options).unwrap());
+    let error = block_on(storage.open("pcie://05:00.0")).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
+    assert!(model.is_released());
+}

@@ -70,6 +70,7 @@ pub mod internal {
     pub use crate::controller::{PassiveAdmin, attach, identify, is_shut_down};
     pub use crate::error::error;
     pub use crate::multipath::{add_path, check_path};
+    pub use crate::options::drive_queues;
     pub use crate::queue::{Queue, Tag};
     pub use crate::queue_pair::{queue_limit, sized_queue_pair};
     pub use crate::raw::fused;

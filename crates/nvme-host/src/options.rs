@@ -17,6 +17,8 @@ use crate::transport::{Connector, Local, Transport};
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// Connect carries the keep-alive timeout as 32 bits of milliseconds.
 const MAX_KEEP_ALIVE: Duration = Duration::from_millis(u32::MAX as u64);
+const FABRIC_DEPTH: u16 = 128;
+const LOCAL_DEPTH: u16 = 255;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A drive may be slow over admin commands, however quick its reads are.
 const LEAST_LOCAL_ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -122,6 +124,11 @@ impl Options {
     }
 }
 
+/// The most I/O queues that a reactor opens to a PCIe drive, and their greatest depth.
+pub fn drive_queues(options: &Options) -> (usize, u16) {
+    (options.connections, options.queue_depth.unwrap_or(LOCAL_DEPTH))
+}
+
 /// What Connect says.
 pub(crate) struct Names {
     pub(crate) subsystem: Nqn,
@@ -170,7 +177,11 @@ impl Route {
     }
 
     pub(crate) fn queue_depth(&self) -> u16 {
-        self.options.queue_depth.unwrap_or(if self.local().is_some() { 255 } else { 128 })
+        self.options.queue_depth.unwrap_or(if self.local().is_some() {
+            LOCAL_DEPTH
+        } else {
+            FABRIC_DEPTH
+        })
     }
 
     /// How long a command may take on queue `id`.

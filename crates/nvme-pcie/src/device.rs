@@ -23,6 +23,7 @@ use vfio_pci::Function;
 use self::chore::Chore;
 use self::hardware::Hardware;
 use self::queues::Run;
+pub use self::queues::queue_memory;
 
 /// How long a thread is held up when a queue is dropped with commands in flight.
 const HASTE: Duration = Duration::from_millis(50);

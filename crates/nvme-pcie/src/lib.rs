@@ -40,6 +40,7 @@ pub use self::drive::Drive;
 /// For Millrace's own crates. Nothing here is covered by the compatibility promise.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::device::queue_memory;
     pub use crate::drive::open_function;
     pub use crate::transport::attach_function;
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::{ValueEnum, value_parser};
-use millrace::internal::{Kind, kind, numa_node, parse_size, pci};
+use millrace::internal::{HostTuning, Kind, kind, numa_node, parse_size, pci};
 use millrace::reactor::{CoreSet, Placement};
 use millrace::{DiskSpec, Pool};
 use reactor_runtime::internal::cores_near;
@@ -132,20 +132,25 @@ impl Flags {
     }
 
     /// A pool with room for the workload's buffers on `disks`, or on as many as are allowed if
-    /// there `may_be_more`, and the usual budget beside them for drivers.
+    /// there `may_be_more`, and the usual budget beside them for drivers. It leaves locked memory
+    /// for the queues that so many `cores` open with `tuning`.
     pub fn pool(
         &self,
         workload: &Workload,
         disks: &[DiskSpec],
         may_be_more: bool,
+        cores: usize,
+        tuning: HostTuning,
     ) -> Result<Pool, String> {
         let needed = self.buffers(workload, disks.len())?;
         let room = if may_be_more { self.memory_limit() } else { needed };
         let wanted = room.saturating_add(Pool::default().usage().budget);
         // A drive refuses a pool that could not all be locked, and needs no spare.
         let has_drive = disks.iter().any(|spec| kind(spec) == Kind::Drive);
-        let lockable = pci::largest_budget().map(|most| most as usize);
-        let lockable = lockable.filter(|&most| has_drive || may_be_more && most >= room);
+        let could_fit = |limit: u64| limit.saturating_sub(pci::QUEUE_MEMORY) >= room as u64;
+        let lockable = pci::lock_limit()
+            .filter(|&limit| has_drive || may_be_more && could_fit(limit))
+            .map(|limit| limit.saturating_sub(pci::most_queue_memory(cores, tuning)) as usize);
         Ok(Pool::new(lockable.map_or(wanted, |most| most.clamp(room, wanted))))
     }
 

@@ -59,9 +59,12 @@ async fn share(
     {
         return Ok(controller);
     }
-    let queue_depth = tuning.queue_depth.map(|depth| depth.max(LEAST_DEPTH));
-    let options = nvme::tuned(Options::new(), HostTuning { queue_depth, ..tuning });
-    let controller = pci::attach(address, &options).await?;
+    let controller = pci::attach(address, &options(tuning)).await?;
     *latest = Some(WeakController::new(&controller));
     Ok(controller)
+}
+
+pub(crate) fn options(tuning: HostTuning) -> Options {
+    let queue_depth = tuning.queue_depth.map(|depth| depth.max(LEAST_DEPTH));
+    nvme::tuned(Options::new(), HostTuning { queue_depth, ..tuning })
 }

@@ -3,8 +3,9 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use nvme_host::internal::{LocalLimits, QueueSpec, error};
-use nvme_host::{Error, ErrorKind};
+use nvme_host::internal::{LocalLimits, QueueSpec, drive_queues, error};
+use nvme_host::{Error, ErrorKind, Options};
+use nvme_spec::fabrics::MIN_ADMIN_QUEUE_ENTRIES;
 use nvme_spec::identify::{IdentifyController, oacs, sgls};
 use nvme_spec::register::{Aqa, Cap, DOORBELL_BASE, IOCQES, IOSQES, Register};
 use nvme_spec::{Command, Completion};
@@ -31,6 +32,20 @@ pub(super) struct Run {
 fn alloc(hardware: &Hardware, len: usize) -> Result<Arc<DmaMemory>, Error> {
     let memory = hardware.function.dma().alloc(len, hardware.function.numa_node());
     memory.map(Arc::new).map_err(|cause| system("map memory for its queues", cause))
+}
+
+/// The most memory that one drive's queues pin, if so many reactors use it.
+pub fn queue_memory(options: &Options, reactors: usize) -> u64 {
+    // Two rings, and for each command a list and the ranges of a deallocation. On the admin queue,
+    // the room for those ranges goes to the shadow doorbells and the data of its commands.
+    let pair = |depth: u16| -> u64 {
+        let (entries, pages) = (usize::from(depth) + 1, usize::from(depth) * PAGE);
+        let parts = [entries * Command::SIZE, 2 * entries * Completion::SIZE, pages, pages];
+        parts.iter().map(|len| len.next_multiple_of(rustix::param::page_size()) as u64).sum()
+    };
+    let (each, depth) = drive_queues(options);
+    let pairs = each.saturating_mul(reactors) as u64;
+    pairs.saturating_mul(pair(depth)).saturating_add(pair(MIN_ADMIN_QUEUE_ENTRIES - 1))
 }
 
 impl Device {

@@ -13,7 +13,7 @@ use futures_lite::future::{block_on, poll_once};
 use nvme_host::{ErrorKind, Options, QueuePair, RawCommand};
 use nvme_model::{Event, Fault, Model};
 use nvme_pcie::Drive;
-use nvme_pcie::internal::open_function;
+use nvme_pcie::internal::{open_function, queue_memory};
 use nvme_spec::Nsid;
 use safety_rig::{assert_panics, panic_when_logged};
 
@@ -57,6 +57,18 @@ fn requests_of_every_kind_are_checked_split_and_carried_out() {
     drive.close().unwrap();
     assert!(model.is_released() && model.history().contains(&Event::ShutdownComplete));
     assert_eq!(model.violations(), [""; 0]);
+}
+
+#[test]
+fn queues_pin_nearly_what_is_set_aside_for_them_and_no_more() {
+    let model = drive().mdts(0).build();
+    let (drive, _running) = (open(&model), model.run_in_thread());
+    let queues = [(); 3].map(|()| drive.queue_pair().unwrap());
+    for queue in &queues {
+        drive.wait(queue.run(1, queue.io(Op::Unmap, 0, 8))).0.unwrap();
+    }
+    let (pinned, allowed) = (model.iommu().mapped_bytes() as u64, queue_memory(&Options::new(), 3));
+    assert!((allowed * 9 / 10..=allowed).contains(&pinned), "{pinned} bytes of {allowed}");
 }
 
 #[test]

@@ -82,9 +82,10 @@ impl Args {
         (placement, order)
     }
 
-    pub(crate) fn pool(&self, workload: &Workload) -> Pool {
+    pub(crate) fn pool(&self, workload: &Workload, cores: usize) -> Pool {
         // How many disks a file has is known only once they are open.
-        let pool = self.flags.pool(workload, &self.disks, self.config.is_some());
+        let pool =
+            self.flags.pool(workload, &self.disks, self.config.is_some(), cores, self.tuning());
         pool.unwrap_or_else(|why| wrong_usage(why))
     }
 

@@ -30,7 +30,7 @@ fn main() -> ExitCode {
 
 fn bdevperf(args: &Args) -> Result<()> {
     let (workload, (placement, cores)) = (args.workload(), args.cores());
-    let options = Options::new().pool(args.pool(&workload));
+    let options = Options::new().pool(args.pool(&workload, cores.len()));
     if args.flags.connections.is_some() && !args.disks.iter().any(|spec| kind(spec) == Kind::Remote)
     {
         tracing::warn!("--connections is ignored: no --disk is remote");

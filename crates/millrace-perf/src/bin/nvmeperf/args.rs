@@ -66,9 +66,9 @@ impl Args {
     }
 
     /// Exits with status 2 if even one job's buffers do not fit.
-    pub(crate) fn pool(&self, workload: &Workload) -> Pool {
+    pub(crate) fn pool(&self, workload: &Workload, cores: usize) -> Pool {
         // How many namespaces there are is known only once the controllers are connected.
-        let pool = self.flags.pool(workload, &self.disks[..1], true);
+        let pool = self.flags.pool(workload, &self.disks[..1], true, cores, self.tuning());
         pool.unwrap_or_else(|why| Self::command().error(ErrorKind::ValueValidation, why).exit())
     }
 

@@ -26,7 +26,7 @@ fn main() -> ExitCode {
 fn nvmeperf(args: &Args) -> Result<()> {
     let (placement, cores) = placement(args.cpumask.clone(), &args.disks);
     let workload = args.workload();
-    let options = Options::new().pool(args.pool(&workload));
+    let options = Options::new().pool(args.pool(&workload, cores.iter().len()));
     let stop = Stop::default();
     watch_signals(stop.clone()).context("cannot handle signals")?;
     let runtime = Runtime::start(&placement, &options)?;
