@@ -114,7 +114,8 @@ impl<V: Verbs> Door<V> {
 
 /// The entries of the queue that a host asks for.
 ///
-/// It may also ask to make RDMA reads, as ESXi does. It is granted none, and has no use for them.
+/// It may also ask to make RDMA reads, as ESXi does, and NVMe has no use for them, so it is offered
+/// none. An iWARP host may need one to open the connection, which the kernel's drivers then grant.
 fn check(terms: &Terms, limits: &Limits) -> Result<u16, RejectStatus> {
     let (request, _padding) = ConnectRequest::read_from_prefix(&terms.private_data)
         .map_err(|_| RejectStatus::INVALID_LENGTH)?;

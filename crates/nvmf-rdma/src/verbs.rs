@@ -91,7 +91,8 @@ pub struct Terms {
 /// News from the connection manager.
 #[derive(Debug)]
 pub enum Event<I> {
-    /// A peer wants a connection. The terms are the most that this end may grant.
+    /// A peer wants a connection. The terms are the most that this end may grant, except on Intel's
+    /// iWARP: that reports its own depth as `reads_out`, and settles the real one itself.
     Request(I, Terms),
     /// The id has a device.
     AddressResolved,
