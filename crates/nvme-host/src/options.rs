@@ -23,8 +23,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A drive may be slow over admin commands, however quick its reads are.
 const LEAST_LOCAL_ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Settings for [`Controller::connect`](crate::Controller::connect) and
-/// [`discover`](crate::discover), which check them.
+/// Settings for [`Controller::connect`](crate::Controller::connect), [`discover`](crate::discover)
+/// and a PCIe drive. They are checked when they are used.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {

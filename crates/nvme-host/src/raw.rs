@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use crate::error::{Error, ErrorKind, error};
 use crate::options::FOR_EVER;
-use crate::request::Reply;
+use crate::request::{Reply, public_status};
 
 /// The features that give the controller an address, or that the host's queues rest on.
 const HOST_FEATURES: [FeatureId; 3] =
@@ -121,9 +121,8 @@ pub struct RawReply {
 
 impl RawReply {
     pub(crate) fn new(Reply { completion, data }: Reply) -> Self {
-        let status = completion.status();
         Self {
-            status: u16::from_le_bytes([status.sc(), status.sct().0]),
+            status: public_status(completion.status()),
             result: completion.result(),
             entry: zerocopy::transmute!(completion),
             data,

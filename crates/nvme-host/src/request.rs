@@ -140,8 +140,13 @@ pub(crate) fn io_error(status: Status) -> IoError {
         Status::LBA_OUT_OF_RANGE => IoError::OutOfRange,
         Status::CAPACITY_EXCEEDED => IoError::NoSpace,
         Status::NAMESPACE_WRITE_PROTECTED | Status::WRITE_TO_READ_ONLY_RANGE => IoError::ReadOnly,
-        _ => IoError::Nvme(u16::from_le_bytes([status.sc(), status.sct().0])),
+        _ => IoError::Nvme(public_status(status)),
     }
+}
+
+/// A status as users see it: its type, shifted left by 8, and its code.
+pub(crate) fn public_status(status: Status) -> u16 {
+    u16::from_le_bytes([status.sc(), status.sct().0])
 }
 
 pub(crate) struct Reply {

@@ -19,7 +19,8 @@ use crate::sentry::Sentry;
 /// A queue that has been silent for this long is no longer worth a whole core.
 const SPIN: Duration = Duration::from_millis(100);
 
-pub(crate) struct QueuePair {
+/// A queue pair as the controller knows it.
+pub(crate) struct PcieLink {
     pub(crate) id: u16,
     pub(crate) device: Arc<Device>,
     pub(crate) run: RunId,
@@ -42,7 +43,7 @@ pub(crate) struct Progress {
     last: Option<Instant>,
 }
 
-impl QueuePair {
+impl PcieLink {
     /// Says whether there was anything to send.
     fn submit(&mut self, queue: &mut Queue) -> bool {
         let (ring, pointers) = (&mut self.submissions, &mut self.pointers);
@@ -125,7 +126,7 @@ fn distance(from: u16, to: u16, entries: u16) -> u16 {
     if to >= from { to - from } else { to + entries - from }
 }
 
-impl Link for QueuePair {
+impl Link for PcieLink {
     fn poll(&mut self, cx: &mut Context<'_>, queue: &mut Queue) -> Result<Wake, Error> {
         if self.doorbells.registers.is_revoked() {
             return Err(self.device.why_stopped());

@@ -46,7 +46,7 @@ impl Format {
 ///
 /// A command that was passed through may move more than it says. All that lies past its data is
 /// then a null pointer, which the IOMMU refuses.
-struct Copy {
+struct DataCopy {
     tag: Tag,
     memory: DmaMemory,
     returns: bool,
@@ -61,7 +61,7 @@ pub(crate) struct Pointers {
     /// A page for each tag, from the first deallocation on. Some drives read a whole page of
     /// ranges, however few there are.
     ranges: Option<DmaMemory>,
-    copies: Vec<Copy>,
+    copies: Vec<DataCopy>,
     complained: bool,
 }
 
@@ -150,7 +150,7 @@ impl Pointers {
         prps.push(memory.iova().0 + PAGE as u64, bytes.len());
         prps.finish(command);
         let returns = command.direction() == Direction::ControllerToHost;
-        self.copies.push(Copy { tag, memory, returns });
+        self.copies.push(DataCopy { tag, memory, returns });
         Ok(())
     }
 
@@ -168,7 +168,7 @@ impl Pointers {
     /// Frees a completed command's copy, if it has one, and gives `place` what that received.
     pub(crate) fn copy_back<'a>(&mut self, tag: Tag, place: impl FnOnce() -> Option<&'a mut [u8]>) {
         let Some(index) = self.copies.iter().position(|copy| copy.tag == tag) else { return };
-        let Copy { memory, returns, .. } = self.copies.swap_remove(index);
+        let DataCopy { memory, returns, .. } = self.copies.swap_remove(index);
         if returns && let Some(place) = place() {
             memory.copy_to(PAGE, place);
         }

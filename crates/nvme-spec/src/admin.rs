@@ -98,11 +98,6 @@ impl Command {
         self.cdw14.get() & CDW14_OT != 0
     }
 
-    /// The command set that a Get Log Page asks about.
-    pub fn log_csi(&self) -> Csi {
-        Csi((self.cdw14.get() >> 24) as u8)
-    }
-
     /// Retain Asynchronous Event: reading the log does not re-arm its event.
     pub fn rae(&self) -> bool {
         self.cdw10.get() & CDW10_RAE != 0

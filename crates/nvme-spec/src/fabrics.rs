@@ -8,8 +8,6 @@ use crate::{AdminOpcode, Command, Nqn, Nsid, Psdt, Sgl, U16, U32};
 
 /// In an admin Connect or a discovery entry: any new controller.
 pub const CNTLID_DYNAMIC: u16 = 0xffff;
-/// In an admin Connect or a discovery entry: any controller of a subsystem with static ones.
-pub const CNTLID_ANY_STATIC: u16 = 0xfffe;
 /// The highest identifier that a controller may have.
 pub const CNTLID_MAX: u16 = 0xffef;
 /// The SQHD of a Connect response that agrees to disable flow control.

@@ -7,10 +7,6 @@ use core::fmt;
 
 use crate::{Command, Completion, U16, U32};
 
-/// The port assigned to NVMe over Fabrics.
-pub const IO_PORT: u16 = 4420;
-/// The port assigned to NVMe/TCP discovery.
-pub const DISCOVERY_PORT: u16 = 8009;
 /// The only PDU format version.
 pub const PFV: u16 = 0;
 /// The size of a digest, which is a little-endian CRC32C.

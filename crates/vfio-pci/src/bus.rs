@@ -36,13 +36,13 @@ impl Bus for Machine {
     }
 
     fn scan(&self, class: u32) -> Vec<Address> {
-        let entries = Root::new("/").entries().into_iter();
+        let entries = Root::system().entries().into_iter();
         let bound = entries.filter(|entry| entry.class == class && entry.is_bound());
         bound.map(|entry| entry.address).collect()
     }
 
     fn numa_node(&self, address: Address) -> Option<u32> {
-        Root::new("/").entry(address)?.numa_node
+        Root::system().entry(address)?.numa_node
     }
 
     fn lock_limit(&self) -> Option<u64> {

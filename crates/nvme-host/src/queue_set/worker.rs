@@ -65,11 +65,12 @@ impl Worker {
             let renewal = Follower::new(shared, &set.ports, clock);
             let ended = async {
                 shared.until(|state| !(state.carries(grant.epoch) && state.is_live())).await;
-                Ok(false)
+                None
             };
-            let failure = match ended.or(self.connect(&grant, &mut ports, clock)).await {
-                Ok(false) => None,
-                Ok(true) => {
+            let connect = async { Some(self.connect(&grant, &mut ports, clock).await) };
+            let failure = match ended.or(connect).await {
+                None => None,
+                Some(Ok(())) => {
                     shared.update(|state| state.served += usize::from(state.carries(grant.epoch)));
                     set.ports.replace(ports);
                     set.set_standing(Standing::Serving);
@@ -77,7 +78,7 @@ impl Worker {
                     ports = self.take_ports();
                     served.err()
                 }
-                Err(cause) => Some(cause.about("opening an I/O queue")),
+                Some(Err(cause)) => Some(cause.about("opening an I/O queue")),
             };
             shared.update(|state| match failure {
                 Some(cause) if state.carries(grant.epoch) => state.phase = Phase::Broken(cause),
@@ -142,7 +143,7 @@ impl Worker {
         grant: &Grant,
         ports: &mut Vec<Port>,
         clock: &Clock,
-    ) -> Result<bool, Error> {
+    ) -> Result<(), Error> {
         let (route, Offer { cntlid, depth, in_capsule, .. }) = (&self.0.shared.route, grant.offer);
         for id in grant.ids.clone() {
             let spec = QueueSpec { id, depth: depth.min(self.0.max_depth), in_capsule };
@@ -157,7 +158,7 @@ impl Worker {
                 connected?;
             }
         }
-        Ok(true)
+        Ok(())
     }
 
     async fn create(&self, port: &Port, epoch: u64) -> Result<(), Error> {

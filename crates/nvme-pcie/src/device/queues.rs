@@ -14,7 +14,7 @@ use vfio_pci::DmaMemory;
 use super::hardware::{Hardware, system};
 use super::{Device, RunId, Stage, stopped};
 use crate::doorbells::{Doorbells, Registers, Shadow};
-use crate::link::QueuePair;
+use crate::link::PcieLink;
 use crate::pointers::{Format, PAGE, Pointers};
 use crate::revocable::Revocable;
 use crate::rings::{CompletionRing, SubmissionRing};
@@ -50,7 +50,7 @@ pub fn queue_memory(options: &Options, reactors: usize) -> u64 {
 
 impl Device {
     /// The admin queue begins a run, so the controller must have been reset for it.
-    pub(crate) fn open(self: &Arc<Self>, spec: QueueSpec) -> Result<QueuePair, Error> {
+    pub(crate) fn open(self: &Arc<Self>, spec: QueueSpec) -> Result<PcieLink, Error> {
         let state = &mut *self.lock();
         if spec.id != 0 {
             let id = state.id;
@@ -96,7 +96,7 @@ impl Run {
         run: RunId,
         hardware: &Hardware,
         QueueSpec { id, depth, .. }: QueueSpec,
-    ) -> Result<QueuePair, Error> {
+    ) -> Result<PcieLink, Error> {
         let entries = depth + 1;
         // Room to spare saves most of the completion doorbells. The admin queue's interrupt needs
         // each one.
@@ -122,7 +122,7 @@ impl Run {
             always_ring: id == 0,
         });
         let dma = hardware.function.dma().clone();
-        Ok(QueuePair {
+        Ok(PcieLink {
             id,
             device: device.clone(),
             run,
