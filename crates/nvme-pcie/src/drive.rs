@@ -26,6 +26,7 @@ use crate::transport::connector;
 /// io.push_buf(dma_buffer::Pool::new(1 << 20).try_alloc(8 * 512)?);
 /// let (result, io) = drive.wait(queue.run(1, io));
 /// result?;
+/// drive.close()?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///

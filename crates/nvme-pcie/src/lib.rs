@@ -12,7 +12,7 @@
 //! ```
 //!
 //! A [`Drive`] is the same driver for a program with a loop of its own. It needs no reactor and
-//! starts no thread.
+//! starts no thread. The example `bare_driver` shows it with several reads in flight.
 //!
 //! A late command is aborted. If that fails, or the controller reports a fatal error, it is reset
 //! and the unfinished requests are repeated. A drive that is unplugged or breaks the protocol is

@@ -1,4 +1,5 @@
 # about: bdevperf verifies two drives through VFIO, as root and as a user, and Linux agrees
+# uses: bare_driver
 # image: ssd1.img 128
 # image: ssd2.img 128
 # qemu: -drive file=ssd1.img,format=raw,if=none,id=ssd1 -drive file=ssd2.img,format=raw,if=none,id=ssd2
@@ -43,6 +44,14 @@ expect_stamps() {
     done
 }
 
+# expect_bare_read ADDRESS SERIAL FILE: the example names the drive, and reads what FILE starts with.
+expect_bare_read() {
+    local output sum
+    output=$(/run/files/bare_driver "$1")
+    sum=$(head -c 4M "$3" | sha256sum | cut -d ' ' -f 1)
+    expect_match "bare_driver's output" "$output" "serial number $2,.* 4194304 bytes: $sum\$"
+}
+
 use_drives
 step "a drive that the kernel has is refused"
 expect_refusal "tgt pci bind $SSD1" bdevperf --disk "pcie://$SSD1"
@@ -76,6 +85,10 @@ for drive in 1 2; do
 done
 disconnect
 stop_tgt
+
+step "the example of the bare driver reads the same"
+expect_bare_read "$SSD1" lab1 read1
+expect_bare_read "$SSD2" lab2 read2
 
 step "the kernel's driver reads the same"
 tgt pci unbind "$SSD1" "$SSD2"

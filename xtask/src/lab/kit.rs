@@ -6,7 +6,7 @@ use std::{env, process};
 use anyhow::{Result, ensure};
 
 use super::kernel::Kernel;
-use super::scenario::{Extra, Scenario};
+use super::scenario::{EXAMPLES, Extra, Scenario};
 use super::share::Share;
 use super::suites::{Blktests, CargoTests};
 use super::{Options, debian};
@@ -59,8 +59,10 @@ impl Kit {
             ensure!(program.is_file(), "{} does not exist; check --bin-dir", program.display());
         }
         programs.push(env::current_exe()?);
-        if is_used(Extra::StaleKeys) {
-            files.push((bin_dir.join("examples/stale_keys"), "stale_keys"));
+        for (example, _) in EXAMPLES {
+            if is_used(Extra::Example(example)) {
+                files.push((bin_dir.join("examples").join(example), example));
+            }
         }
         let tests = is_used(Extra::CargoTests).then(CargoTests::build).transpose()?;
         Ok(Self { cache, kernel, programs, borrowed, files, tests })
@@ -82,7 +84,7 @@ impl Kit {
     }
 }
 
-/// Builds the programs and returns the directory that holds them.
+/// Builds the programs and the examples, and returns the directory that holds them.
 fn build_programs() -> Result<PathBuf> {
     debian::install(RDMA_PACKAGES)?;
     let mut cargo = workspace::cargo("build")?;
@@ -90,8 +92,9 @@ fn build_programs() -> Result<PathBuf> {
     for (program, package) in PROGRAMS {
         cargo.args(["--package", package, "--bin", program]);
     }
-    cargo
-        .args(["--package", "nvmf-rdma", "--example", "stale_keys", "--features", "rdma,rbd"])
-        .run()?;
+    for (example, package) in EXAMPLES {
+        cargo.args(["--package", package, "--example", example]);
+    }
+    cargo.args(["--features", "rdma,rbd"]).run()?;
     Ok(workspace::profile_dir("lab")?)
 }

@@ -44,8 +44,13 @@ pub(super) enum Extra {
     Blktests,
     CargoTests,
     SpdkClient,
-    StaleKeys,
+    /// One of [`EXAMPLES`].
+    Example(&'static str),
 }
+
+/// The examples that run in a guest, each with its package.
+pub(super) const EXAMPLES: [(&str, &str); 3] =
+    [("bare_driver", "nvme-pcie"), ("forward", "ice-pmd"), ("stale_keys", "nvmf-rdma")];
 
 #[derive(Debug)]
 pub(super) struct Scenario {
@@ -97,8 +102,14 @@ impl Scenario {
                     "blktests" => Extra::Blktests,
                     "cargo-tests" => Extra::CargoTests,
                     "spdk-client" => Extra::SpdkClient,
-                    "stale_keys" => Extra::StaleKeys,
-                    _ => bail!("`uses` takes blktests, cargo-tests, spdk-client or stale_keys, not `{value}`"),
+                    _ => match EXAMPLES.iter().find(|(example, _)| *example == value) {
+                        Some((example, _)) => Extra::Example(example),
+                        None => bail!(
+                            "`uses` takes blktests, cargo-tests, spdk-client or an example ({}), \
+                             not `{value}`",
+                            EXAMPLES.map(|(example, _)| example).join(", ")
+                        ),
+                    },
                 }),
                 "e810" => machine.e810_ports = value.parse().context("`e810` takes a count")?,
                 "outside" | "long" if value != "yes" => bail!("`{key}` takes only yes"),
