@@ -11,7 +11,7 @@ use ice_model::{Card, Traffic};
 use ice_pmd::Path;
 use millrace::reactor::internal::node_of_core;
 use millrace_pktfwd::internal::{ModelPort, Plan, Workers};
-use packet_core::{Pool, Port};
+use packet_core::{Pool, PoolOptions, Port};
 
 use self::rig::{BURSTS_A_PORT, ROUND, Rig};
 use super::Setup;
@@ -54,7 +54,7 @@ impl Load for Driver {
 
 pub(super) fn forwarding(path: Path, setup: &Setup) -> Result<Box<dyn Load>> {
     let core = setup.cores()[0];
-    let pool = Pool::builder(8 * RING).numa_node(node_of_core(core)).build()?;
+    let pool = Pool::new(8 * RING, &PoolOptions::new().numa_node(node_of_core(core)))?;
     let mut options = ice_pmd::Options::new()
         .rx_descriptors(RING)
         .tx_descriptors(RING)

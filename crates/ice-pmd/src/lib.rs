@@ -6,9 +6,9 @@
 //!
 //! ```no_run
 //! use ice_pmd::{Options, Port};
-//! use packet_core::{Burst, Pool, RxQueue, TxQueue};
+//! use packet_core::{Burst, Pool, PoolOptions, RxQueue, TxQueue};
 //!
-//! let pool = Pool::builder(8192).build()?;
+//! let pool = Pool::new(8192, &PoolOptions::new())?;
 //! let mut port = Port::open("0000:01:00.0", &pool, &Options::new().promiscuous(true))?;
 //! println!("{port}: receiving with {}", port.rx_path());
 //!

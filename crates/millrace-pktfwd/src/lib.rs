@@ -4,10 +4,11 @@
 //!
 //! ```
 //! use millrace_pktfwd::internal::{Plan, Totals};
-//! use packet_core::{NullPort, Pool, Port};
+//! use packet_core::{NullOptions, NullPort, Pool, PoolOptions, Port};
 //!
-//! let pool = Pool::builder(1024).build()?;
-//! let mut ports: [&mut dyn Port; 2] = [&mut NullPort::new(&pool), &mut NullPort::new(&pool)];
+//! let pool = Pool::new(1024, &PoolOptions::new())?;
+//! let null = || NullPort::new(&pool, &NullOptions::new());
+//! let mut ports: [&mut dyn Port; 2] = [&mut null()?, &mut null()?];
 //! for mut stream in Plan::default().streams(&mut ports, &pool)? {
 //!     stream.turn();
 //!     assert_eq!(stream.totals(), Totals { received: 32, sent: 32, dropped: 0 });

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
 use millrace_pktfwd::internal::{Mode, Offer, Plan, Stream, Topology, Totals};
-use packet_core::{Burst, Pool, Port, RxQueue, Stats, TxQueue};
+use packet_core::{Burst, Pool, PoolOptions, Port, RxQueue, Stats, TxQueue};
 
 type Frames = Arc<Mutex<VecDeque<Vec<u8>>>>;
 
@@ -64,7 +64,7 @@ impl TxQueue for Recorder {
 }
 
 fn ports(count: u8, room: usize) -> (Vec<Recorder>, Pool) {
-    let pool = Pool::builder(256).build().unwrap();
+    let pool = Pool::new(256, &PoolOptions::new()).unwrap();
     let port = |number| {
         let (arriving, sent) = Default::default();
         Recorder { number, room, pool: pool.clone(), arriving, sent }

@@ -5,10 +5,11 @@
 //! another:
 //!
 //! ```
-//! use packet_core::{Burst, NullPort, Pool, Port};
+//! use packet_core::{Burst, NullOptions, NullPort, Pool, PoolOptions, Port};
 //!
-//! let pool = Pool::builder(4096).build()?;
-//! let (mut from, mut to) = (NullPort::new(&pool), NullPort::new(&pool));
+//! let pool = Pool::new(4096, &PoolOptions::new())?;
+//! let mut from = NullPort::new(&pool, &NullOptions::new())?;
+//! let mut to = NullPort::new(&pool, &NullOptions::new())?;
 //! let (mut rx, mut tx) = (from.rx_queue(0)?, to.tx_queue(0)?);
 //! let mut burst = Burst::new(32);
 //! for _ in 0..100 {
@@ -33,10 +34,10 @@ mod port;
 mod xdp;
 
 pub use burst::Burst;
-pub use null::NullPort;
+pub use null::{NullOptions, NullPort};
 pub use offload::{Checksum, Network, PacketType, Requests, Transport};
 pub use packet::{NoRoom, Packet};
-pub use pool::{Pool, PoolBuilder, PoolError};
+pub use pool::{Pool, PoolOptions};
 pub use port::{Link, Port, RxQueue, Stats, TxQueue};
 pub use xdp::{XdpMode, XdpOptions, XdpPort};
 

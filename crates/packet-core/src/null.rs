@@ -5,7 +5,45 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, io};
 
+use crate::port::{in_use, invalid, no_such_queue};
 use crate::{Burst, Link, Packet, Pool, Port, RxQueue, Stats, TxQueue};
+
+/// Settings for [`NullPort::new`], which checks them.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct NullOptions {
+    rx_queues: u16,
+    tx_queues: u16,
+    frame_len: usize,
+}
+
+impl Default for NullOptions {
+    fn default() -> Self {
+        Self { rx_queues: 1, tx_queues: 1, frame_len: 60 }
+    }
+}
+
+impl NullOptions {
+    /// The defaults that each method states.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How many queues receive: 1.
+    pub fn rx_queues(self, rx_queues: u16) -> Self {
+        Self { rx_queues, ..self }
+    }
+
+    /// How many queues can send: 1.
+    pub fn tx_queues(self, tx_queues: u16) -> Self {
+        Self { tx_queues, ..self }
+    }
+
+    /// The length of its frames: 60, which is 64 with a CRC. They must fit one of the pool's buffers.
+    pub fn frame_len(self, frame_len: usize) -> Self {
+        Self { frame_len, ..self }
+    }
+}
 
 /// A port that receives zeroed frames as fast as it is asked, and frees whatever it is sent.
 #[derive(Debug)]
@@ -30,35 +68,34 @@ fn add(counter: &AtomicU64, amount: usize) {
 }
 
 impl NullPort {
-    /// A port with one queue each way, whose frames have 60 bytes: 64 with a frame check sequence.
-    pub fn new(pool: &Pool) -> Self {
-        Self { pool: pool.clone(), frame_len: 60, rx: Vec::new(), tx: Vec::new() }.with_queues(1, 1)
+    /// A port that receives into `pool`.
+    pub fn new(pool: &Pool, options: &NullOptions) -> io::Result<Self> {
+        let (frame_len, room) = (options.frame_len, pool.buffer_len());
+        if frame_len > room {
+            return Err(invalid(format!(
+                "null: a frame of {frame_len} bytes does not fit the pool's buffers of {room}"
+            )));
+        }
+        let [rx, tx] = [options.rx_queues, options.tx_queues]
+            .map(|count| (0..count).map(|_| Arc::default()).collect());
+        Ok(Self { pool: pool.clone(), frame_len, rx, tx })
     }
 
-    /// Sets how many queues it has.
-    #[must_use]
-    pub fn with_queues(self, rx: u16, tx: u16) -> Self {
-        let counters = |count| (0..count).map(|_| Arc::default()).collect();
-        Self { rx: counters(rx), tx: counters(tx), ..self }
-    }
-
-    /// Sets the length of its frames, which must fit one of the pool's buffers.
-    #[must_use]
-    pub fn with_frame_len(self, frame_len: usize) -> Self {
-        Self { frame_len, ..self }
-    }
-
-    fn claim(queues: &mut [Arc<Counters>], kind: &str, index: u16) -> io::Result<Arc<Counters>> {
+    fn claim(
+        &mut self,
+        kind: &str,
+        index: u16,
+        side: fn(&mut Self) -> &mut [Arc<Counters>],
+    ) -> io::Result<Arc<Counters>> {
+        let queues = side(self);
         let count = queues.len();
         let Some(counters) = queues.get_mut(usize::from(index)) else {
-            let text = format!("null port: there is no {kind} queue {index}; it has {count}");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
+            return Err(no_such_queue(self, kind, index, count));
         };
-        if Arc::get_mut(counters).is_none() {
-            let text = format!("null port: {kind} queue {index} is in use; drop its handle first");
-            return Err(io::Error::new(io::ErrorKind::ResourceBusy, text));
+        match Arc::get_mut(counters) {
+            Some(_) => Ok(counters.clone()),
+            None => Err(in_use(self, kind, index)),
         }
-        Ok(counters.clone())
     }
 }
 
@@ -70,19 +107,12 @@ impl fmt::Display for NullPort {
 
 impl Port for NullPort {
     fn rx_queue(&mut self, index: u16) -> io::Result<Box<dyn RxQueue>> {
-        let (frame_len, room) = (self.frame_len, self.pool.buffer_len());
-        if frame_len > room {
-            let text = format!(
-                "null port: a frame of {frame_len} bytes does not fit the pool's buffers of {room}"
-            );
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
-        }
-        let counters = Self::claim(&mut self.rx, "Rx", index)?;
-        Ok(Box::new(Source { pool: self.pool.clone(), frame_len, counters }))
+        let counters = self.claim("Rx", index, |port| &mut port.rx)?;
+        Ok(Box::new(Source { pool: self.pool.clone(), frame_len: self.frame_len, counters }))
     }
 
     fn tx_queue(&mut self, index: u16) -> io::Result<Box<dyn TxQueue>> {
-        Ok(Box::new(Sink(Self::claim(&mut self.tx, "Tx", index)?)))
+        Ok(Box::new(Sink(self.claim("Tx", index, |port| &mut port.tx)?)))
     }
 
     fn stats(&mut self) -> io::Result<Stats> {
@@ -126,7 +156,7 @@ impl RxQueue for Source {
             return 0;
         }
         for packet in &mut burst[before..] {
-            packet.extend_zeroed(self.frame_len).expect("checked when the queue was made");
+            packet.extend_zeroed(self.frame_len).expect("checked when the port was made");
         }
         add(&self.counters.packets, count);
         add(&self.counters.bytes, count * self.frame_len);

@@ -1,17 +1,18 @@
 //! The pool, as its users see it.
 
-mod builder;
 #[cfg(all(test, loom))]
 mod models;
+mod options;
 mod seat;
 mod shared;
 mod sync;
 
-use std::fmt;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
+use std::{fmt, io};
 
-pub use builder::{PoolBuilder, PoolError};
+use dma_buffer::internal::Mapping;
+pub use options::PoolOptions;
 pub(crate) use shared::Shared;
 use sync::Arc;
 
@@ -36,11 +37,23 @@ unsafe impl Send for Pool {}
 unsafe impl Sync for Pool {}
 
 impl Pool {
-    /// Describes a pool of this many buffers.
+    /// Maps a pool of this many buffers, on hugepages if the system has some.
     ///
-    /// Allow for every descriptor of every ring, a burst a queue, and a cache a thread.
-    pub fn builder(buffers: usize) -> PoolBuilder {
-        PoolBuilder::new(buffers)
+    /// Allow for every descriptor of every ring, a burst a queue, and a cache a thread. It fails
+    /// with `InvalidInput` if the number or an option is out of range.
+    pub fn new(buffers: usize, options: &PoolOptions) -> io::Result<Self> {
+        let layout = options.layout(buffers)?;
+        let bytes = layout.bytes();
+        let mapping = Mapping::for_devices(bytes).map_err(|cause| {
+            let text =
+                format!("packet pool: cannot map {bytes} bytes: {cause}; ask for fewer buffers");
+            io::Error::new(cause.kind(), text)
+        })?;
+        if let Some(node) = options.numa_node {
+            mapping.prefer_node(node);
+        }
+        let owner = shared::Owner::new(layout, mapping);
+        Ok(Self { shared: owner.shared(), _owner: Arc::new(owner) })
     }
 
     #[inline]

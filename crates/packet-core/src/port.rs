@@ -120,3 +120,16 @@ pub struct Stats {
     /// Packets that the device failed to send.
     pub tx_errors: u64,
 }
+
+pub(crate) fn invalid(text: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, text)
+}
+
+pub(crate) fn no_such_queue(port: &dyn Port, kind: &str, index: u16, count: usize) -> io::Error {
+    invalid(format!("{port}: there is no {kind} queue {index}; it was opened with {count}"))
+}
+
+pub(crate) fn in_use(port: &dyn Port, kind: &str, index: u16) -> io::Error {
+    let text = format!("{port}: {kind} queue {index} is in use; drop its handle first");
+    io::Error::new(io::ErrorKind::ResourceBusy, text)
+}

@@ -24,6 +24,7 @@ use self::program::Program;
 use self::rx::Rx;
 use self::socket::Socket;
 use self::tx::Tx;
+use crate::port::{in_use, invalid, no_such_queue};
 use crate::{Burst, Link, Pool, Port, RxQueue, Stats, TxQueue};
 
 /// An Ethernet header and two VLAN tags.
@@ -58,9 +59,9 @@ impl fmt::Display for XdpMode {
 /// A packet that is chained, or of another pool, is copied as it is sent.
 ///
 /// ```no_run
-/// use packet_core::{Burst, Pool, Port, XdpOptions, XdpPort};
+/// use packet_core::{Burst, Pool, PoolOptions, Port, XdpOptions, XdpPort};
 ///
-/// let pool = Pool::builder(4096).page_aligned(true).build()?;
+/// let pool = Pool::new(4096, &PoolOptions::new().page_aligned(true))?;
 /// let mut port = XdpPort::open("veth0", &pool, &XdpOptions::new())?;
 /// let mut burst = Burst::new(32);
 /// port.rx_queue(0)?.receive(&mut burst);
@@ -87,7 +88,7 @@ struct Queue {
 impl XdpPort {
     /// Opens `interface`, in the calling thread's network namespace, to receive into `pool`.
     ///
-    /// The pool must be [`page_aligned`](crate::PoolBuilder::page_aligned), with buffers that hold
+    /// The pool must be [`page_aligned`](crate::PoolOptions::page_aligned), with buffers that hold
     /// 150 bytes more than the interface's MTU, and at most 3,904 with pages of 4 KiB.
     pub fn open(interface: &str, pool: &Pool, options: &XdpOptions) -> io::Result<Self> {
         Self::new(interface, pool, options).map_err(|cause| about(interface, cause))
@@ -150,13 +151,8 @@ impl XdpPort {
         let count = self.queues.len();
         match self.queues.get(usize::from(index)).map(half) {
             Some(half) if Arc::strong_count(half) == 1 => Ok(Box::new(Handle(half.clone()))),
-            Some(_) => Err(io::Error::new(
-                io::ErrorKind::ResourceBusy,
-                format!("{self}: {kind} queue {index} is in use; drop its handle first"),
-            )),
-            None => Err(invalid(format!(
-                "{self}: there is no {kind} queue {index}; it was opened with {count}"
-            ))),
+            Some(_) => Err(in_use(self, kind, index)),
+            None => Err(no_such_queue(self, kind, index, count)),
         }
     }
 }
@@ -235,10 +231,6 @@ impl TxQueue for Handle<Tx> {
     fn reclaim(&mut self) {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).flush();
     }
-}
-
-fn invalid(text: String) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, text)
 }
 
 fn about(interface: &str, cause: io::Error) -> io::Error {

@@ -5,7 +5,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use packet_core::{
-    Burst, Link, Packet, Pool, Port, Requests, RxQueue, TxQueue, XdpMode, XdpOptions, XdpPort,
+    Burst, Link, Packet, Pool, PoolOptions, Port, Requests, RxQueue, TxQueue, XdpMode, XdpOptions,
+    XdpPort,
 };
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
@@ -14,7 +15,7 @@ const BUFFERS: usize = 1024;
 const OURS: [u8; 2] = [0x88, 0xB5];
 
 fn pool() -> Pool {
-    Pool::builder(BUFFERS).page_aligned(true).build().unwrap()
+    Pool::new(BUFFERS, &PoolOptions::new().page_aligned(true)).unwrap()
 }
 
 fn options() -> XdpOptions {
@@ -69,7 +70,7 @@ fn assert_refused(opened: io::Result<XdpPort>, kind: ErrorKind, words: &str) {
 
 #[test]
 fn what_is_wrong_is_named_before_any_privilege_is_needed() {
-    let spread = Pool::builder(BUFFERS).build().unwrap();
+    let spread = Pool::new(BUFFERS, &PoolOptions::new()).unwrap();
     for (pool, options, kind, words) in [
         (&spread, options(), ErrorKind::InvalidInput, "page_aligned(true)"),
         (&pool(), options().queues(0), ErrorKind::InvalidInput, "0 queues"),
@@ -143,7 +144,7 @@ fn frames_cross_on_every_queue_and_every_buffer_comes_back() {
 #[ignore = "needs root"]
 fn chains_and_strangers_are_copied_and_the_impossible_is_refused() {
     lay_cable();
-    let (pool, other) = (pool(), Pool::builder(64).buffer_len(100).build().unwrap());
+    let (pool, other) = (pool(), Pool::new(64, &PoolOptions::new().buffer_len(100)).unwrap());
     let open = |name| XdpPort::open(name, &pool, &options()).unwrap();
     let (mut near, mut far) = (open("near"), open("far"));
     let (mut tx, mut rx) = (near.tx_queue(0).unwrap(), far.rx_queue(0).unwrap());
@@ -167,8 +168,8 @@ fn chains_and_strangers_are_copied_and_the_impossible_is_refused() {
 #[ignore = "needs root"]
 fn a_frame_longer_than_its_buffer_is_dropped_after_the_mtu_was_raised() {
     lay_cable();
-    let (small, large) = (pool(), Pool::builder(256).page_aligned(true).buffer_len(3904));
-    let large = large.build().unwrap();
+    let small = pool();
+    let large = Pool::new(256, &PoolOptions::new().page_aligned(true).buffer_len(3904)).unwrap();
     let mut far = XdpPort::open("far", &small, &options()).unwrap();
     ip("link set near mtu 3000");
     ip("link set far mtu 3000");

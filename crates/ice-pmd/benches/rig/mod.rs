@@ -3,7 +3,7 @@
 
 use ice_model::{Model, Sink, Traffic};
 use ice_pmd::{Options, Path, Port};
-use packet_core::{Burst, Pool, RxQueue, TxQueue};
+use packet_core::{Burst, Pool, PoolOptions, RxQueue, TxQueue};
 use tempfile::NamedTempFile;
 
 const RING: usize = 1024;
@@ -31,7 +31,7 @@ impl Rig {
             .rx_descriptors(RING)
             .tx_descriptors(RING)
             .max_simd_bitwidth(path.bits());
-        let pool = Pool::builder(8 * RING).build().unwrap();
+        let pool = Pool::new(8 * RING, &PoolOptions::new()).unwrap();
         let models =
             [0, 1].map(|port| Model::builder().port(port).lean(true).link_delay(0).build());
         let mut ports = models.each_ref().map(|model| {

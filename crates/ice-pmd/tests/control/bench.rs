@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ice_model::Model;
 use ice_pmd::internal::{Clock, open_with_clock};
 use ice_pmd::{Error, ErrorKind, Event, Options, Port, RxQueue, TxQueue};
-use packet_core::{Burst, Link, Packet, Pool, RxQueue as _, TxQueue as _};
+use packet_core::{Burst, Link, Packet, Pool, PoolOptions, RxQueue as _, TxQueue as _};
 use tempfile::TempDir;
 
 use crate::frames;
@@ -45,7 +45,7 @@ impl Bench {
         let directory = tempfile::tempdir().unwrap();
         fs::write(directory.path().join("ice.pkg"), ice_model::package()).unwrap();
         let clock = Arc::new(VirtualClock(Mutex::new(Instant::now())));
-        Self { model, pool: Pool::builder(BUFFERS).build().unwrap(), clock, directory }
+        Self { model, pool: Pool::new(BUFFERS, &PoolOptions::new()).unwrap(), clock, directory }
     }
 
     pub(crate) fn options(&self) -> Options {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ice_model::{Fault, Model, Topology};
 use ice_pmd::internal::Clock;
 use ice_pmd::{ErrorKind, Options, Path, Port};
-use packet_core::{Burst, Pool, RxQueue};
+use packet_core::{Burst, Pool, PoolOptions, RxQueue};
 
 use crate::bench::{BUFFERS, Bench, assert_mentions};
 use crate::frames;
@@ -63,7 +63,7 @@ fn wrong_options_are_refused_by_name_before_they_reach_the_device() {
 
 #[test]
 fn an_mtu_that_needs_more_than_five_buffers_is_refused() {
-    let pool = Pool::builder(BUFFERS).buffer_len(1024).build().unwrap();
+    let pool = Pool::new(BUFFERS, &PoolOptions::new().buffer_len(1024)).unwrap();
     let bench = Bench { pool, ..Bench::new() };
     let message = bench.early_refusal(&bench.options().mtu(9000), ErrorKind::InvalidInput);
     assert_mentions(&message, &["MTU of 9000", "1024 bytes", "at most 5094"]);

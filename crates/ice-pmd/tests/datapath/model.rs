@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use ice_model::{Fault, Model, Sink, Tamper, Traffic};
 use ice_pmd::{Options, Path, Port};
-use packet_core::{Burst, Checksum, Packet, Pool, Requests, RxQueue, TxQueue};
+use packet_core::{Burst, Checksum, Packet, Pool, PoolOptions, Requests, RxQueue, TxQueue};
 
 use crate::rig::{assert_whole, noise};
 
@@ -26,7 +26,7 @@ impl Card {
         let options = options.package(package.path()).promiscuous(true);
         let options = options.rx_descriptors(96).tx_descriptors(96);
         let model = Model::builder().link_delay(0).build();
-        let pool = Pool::builder(512).buffer_len(buffer_len).build().unwrap();
+        let pool = Pool::new(512, &PoolOptions::new().buffer_len(buffer_len)).unwrap();
         let mut port = ice_pmd::internal::open_function(model.function(), &pool, &options).unwrap();
         let (rx, tx) = (port.rx_queue(0).unwrap(), port.tx_queue(0).unwrap());
         Self { model, pool, port, rx, tx }

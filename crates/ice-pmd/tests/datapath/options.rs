@@ -1,6 +1,6 @@
 use ice_pmd::Path;
 use ice_pmd::internal::{MappedPool, Offloads, RxRing, Thresholds, TxRing};
-use packet_core::Pool;
+use packet_core::{Pool, PoolOptions};
 
 use crate::rig::Bench;
 
@@ -39,7 +39,7 @@ fn the_device_is_never_told_of_more_room_than_a_buffer_has() {
     for (buffer_len, told) in [(1024, 1024), (2175, 2048), (40_000, 16_256)] {
         assert_eq!(Bench::new(1, buffer_len).mapped.rx_buffer_len(), told);
     }
-    let small = Pool::builder(1).buffer_len(1023).build().unwrap();
+    let small = Pool::new(1, &PoolOptions::new().buffer_len(1023)).unwrap();
     let error = MappedPool::new(&vfio_pci::DmaSpace::soft().0, &small).unwrap_err();
     assert!(error.to_string().contains("1023 bytes are too small"));
 }

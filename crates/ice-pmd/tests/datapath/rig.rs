@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ice_pmd::internal::{MappedPool, Offloads, Ring, RingSetup, RxRing, Side, Thresholds, TxRing};
 use ice_pmd::{Counters, Path, RxQueue, TxQueue};
-use packet_core::{Burst, Pool};
+use packet_core::{Burst, Pool, PoolOptions};
 use vfio_pci::{Bar, DmaSpace, SoftIommu};
 
 pub(crate) const MAX_FRAME: usize = 9000;
@@ -67,7 +67,7 @@ pub(crate) struct Bench {
 
 impl Bench {
     pub(crate) fn new(buffers: usize, buffer_len: usize) -> Self {
-        let pool = Pool::builder(buffers).buffer_len(buffer_len).build().unwrap();
+        let pool = Pool::new(buffers, &PoolOptions::new().buffer_len(buffer_len)).unwrap();
         let (dma, iommu) = DmaSpace::soft();
         let mapped = MappedPool::new(&dma, &pool).unwrap();
         Self { pool, iommu, bar: Bar::plain(4096).unwrap(), mapped, dma }

@@ -3,7 +3,7 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 use ice_pmd::internal::Thresholds;
 use ice_pmd::{Counters, Path};
-use packet_core::{Burst, Packet, Pool, Requests, TxQueue};
+use packet_core::{Burst, Packet, Pool, PoolOptions, Requests, TxQueue};
 
 use crate::rig::*;
 
@@ -65,7 +65,7 @@ fn scenario(path: Path, seed: u64) -> (Vec<Fetched>, Counters) {
     let mut thresholds = Thresholds::default();
     (thresholds.tx_report, thresholds.tx_reclaim) = (rng.u16(1..=len / 2), rng.u16(1..=len));
     let rarity = [400, 40, 4][seed as usize % 3];
-    let other = Pool::builder(256).build().unwrap();
+    let other = Pool::new(256, &PoolOptions::new()).unwrap();
     let (mut device, mut queue) =
         Bench::new(usize::from(len) + 80, 2048).tx(path, len.into(), thresholds);
     let own = device.bench.pool.clone();
@@ -110,11 +110,12 @@ fn all_paths_write_the_same_descriptors_and_lose_no_buffer() {
 
 #[test]
 fn on_all_paths_one_odd_packet_is_caught_at_any_place_in_a_group() {
-    let earlier = Pool::builder(1024).build().unwrap();
+    let earlier = Pool::new(1024, &PoolOptions::new()).unwrap();
     for &path in Path::ALL.iter().filter(|path| path.is_supported()) {
         let (mut device, mut queue) = Bench::new(128, 16384).tx(path, 64, Thresholds::default());
         // One pool was mapped before the ring's, and one after, so they lie on both sides of it.
-        let (own, later) = (device.bench.pool.clone(), Pool::builder(1024).build().unwrap());
+        let (own, later) =
+            (device.bench.pool.clone(), Pool::new(1024, &PoolOptions::new()).unwrap());
         let cases = [
             (&own, 16, false),
             (&own, 17, true),
@@ -162,7 +163,7 @@ fn a_foreign_packet_waits_while_the_pool_has_no_buffer_to_copy_it_to() {
     let (mut device, mut queue) = Bench::new(8, 2048).tx(widest(), 64, Thresholds::default());
     let (mut hog, mut burst) = (Burst::new(8), Burst::new(1));
     assert!(device.bench.pool.fill(&mut hog));
-    burst.push(Pool::builder(1).build().unwrap().copy_from(&[7; 60]).unwrap()).unwrap();
+    burst.push(Pool::new(1, &PoolOptions::new()).unwrap().copy_from(&[7; 60]).unwrap()).unwrap();
     assert_eq!((queue.send(&mut burst), burst.len(), queue.counters().no_buffer), (0, 1, 1));
     hog.clear();
     assert_eq!(queue.send(&mut burst), 1);

@@ -4,10 +4,10 @@ use std::iter;
 
 use safety_rig::model::{check, spawn};
 
-use super::Pool;
+use super::{Pool, PoolOptions};
 
 fn pool(buffers: usize, cache: usize) -> Pool {
-    Pool::builder(buffers).buffer_len(64).cache(cache).build().unwrap()
+    Pool::new(buffers, &PoolOptions::new().buffer_len(64).cache(cache)).unwrap()
 }
 
 #[test]

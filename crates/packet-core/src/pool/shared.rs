@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use dma_buffer::internal::{Mapping, poison, unpoison};
 
-use super::builder::Layout;
+use super::options::Layout;
 use super::seat::{self, SEATS};
 use super::sync::atomic::{AtomicBool, AtomicUsize};
 use super::sync::{Arc, Mutex, MutexGuard, statics};

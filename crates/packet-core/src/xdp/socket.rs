@@ -73,7 +73,7 @@ pub(super) fn check_pool(pool: &Pool) -> io::Result<()> {
         return Ok(());
     }
     Err(invalid(format!(
-        "the kernel cannot use this pool's buffers; build it with `page_aligned(true)` and a \
+        "the kernel cannot use this pool's buffers; make it with `page_aligned(true)` and a \
          `buffer_len` from {} to {}",
         MIN_CHUNK / 2 + 1 - usize::from(DATA_OFFSET),
         page_size() - usize::from(DATA_OFFSET)

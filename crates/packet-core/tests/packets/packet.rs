@@ -1,7 +1,7 @@
-use packet_core::{Burst, Checksum, Packet, Pool, Requests};
+use packet_core::{Burst, Checksum, Packet, Pool, PoolOptions, Requests};
 
 fn small_pool(buffers: usize) -> Pool {
-    Pool::builder(buffers).buffer_len(64).build().unwrap()
+    Pool::new(buffers, &PoolOptions::new().buffer_len(64)).unwrap()
 }
 
 #[test]

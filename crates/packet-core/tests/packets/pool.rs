@@ -2,12 +2,13 @@ use std::collections::HashSet;
 use std::sync::{Barrier, mpsc};
 use std::{fs, iter, thread};
 
-use packet_core::{Burst, Pool, internal};
+use packet_core::{Burst, Pool, PoolOptions, internal};
 
 #[test]
 fn every_buffer_is_handed_out_once_and_none_overlaps_another() {
     for page_aligned in [false, true] {
-        let pool = Pool::builder(300).buffer_len(1000).page_aligned(page_aligned).build().unwrap();
+        let pool = Pool::new(300, &PoolOptions::new().buffer_len(1000).page_aligned(page_aligned))
+            .unwrap();
         let mut packets: Vec<_> = iter::from_fn(|| pool.alloc()).collect();
         assert_eq!((packets.len(), pool.available()), (300, 0));
         for (index, packet) in packets.iter_mut().enumerate() {
@@ -23,7 +24,7 @@ fn every_buffer_is_handed_out_once_and_none_overlaps_another() {
 
 #[test]
 fn a_bulk_take_gets_all_or_nothing_wherever_the_buffers_wait() {
-    let pool = Pool::builder(64).cache(32).build().unwrap();
+    let pool = Pool::new(64, &PoolOptions::new().cache(32)).unwrap();
     let held = pool.alloc().unwrap();
     let mut burst = Burst::new(64);
     assert!(!pool.fill(&mut burst));
@@ -35,14 +36,14 @@ fn a_bulk_take_gets_all_or_nothing_wherever_the_buffers_wait() {
 
 #[test]
 fn a_copy_that_does_not_fit_keeps_no_buffer() {
-    let pool = Pool::builder(2).build().unwrap();
+    let pool = Pool::new(2, &PoolOptions::new()).unwrap();
     assert!(pool.copy_from(&[0; 5000]).is_none());
     assert_eq!(pool.available(), 2);
 }
 
 #[test]
 fn buffers_cached_by_a_thread_that_has_ended_are_found_again() {
-    let pool = Pool::builder(64).cache(64).build().unwrap();
+    let pool = Pool::new(64, &PoolOptions::new().cache(64)).unwrap();
     drop(pool.alloc());
     let packets: Vec<_> = iter::from_fn(|| pool.alloc()).collect();
     thread::spawn(move || drop(packets)).join().unwrap();
@@ -56,7 +57,7 @@ fn buffers_cached_by_a_thread_that_has_ended_are_found_again() {
 
 #[test]
 fn threads_that_trade_packets_lose_and_share_none() {
-    let pool = Pool::builder(1024).buffer_len(64).cache(32).build().unwrap();
+    let pool = Pool::new(1024, &PoolOptions::new().buffer_len(64).cache(32)).unwrap();
     let (senders, receivers): (Vec<_>, Vec<_>) = (0..4).map(|_| mpsc::channel()).unzip();
     thread::scope(|scope| {
         for (id, inbox) in receivers.into_iter().enumerate() {
@@ -80,7 +81,7 @@ fn threads_that_trade_packets_lose_and_share_none() {
 
 #[test]
 fn more_threads_than_caches_still_get_buffers() {
-    let pool = Pool::builder(300).buffer_len(64).cache(1).build().unwrap();
+    let pool = Pool::new(300, &PoolOptions::new().buffer_len(64).cache(1)).unwrap();
     let all_hold_one = Barrier::new(300);
     let addresses: HashSet<_> = thread::scope(|scope| {
         let hold = || {
@@ -98,7 +99,7 @@ fn more_threads_than_caches_still_get_buffers() {
 fn the_memory_stays_for_the_last_packet_and_then_goes() {
     use std::os::unix::fs::FileExt;
     const MARK: &[u8] = b"only this test writes these bytes";
-    let pool = Pool::builder(16).build().unwrap();
+    let pool = Pool::new(16, &PoolOptions::new()).unwrap();
     let packet = pool.copy_from(MARK).unwrap();
     let address = packet.data().as_ptr().addr() as u64;
     let marked = || {
@@ -114,18 +115,18 @@ fn the_memory_stays_for_the_last_packet_and_then_goes() {
 
 #[test]
 fn a_wrong_option_is_refused_by_name() {
-    let text = |builder: packet_core::PoolBuilder| builder.build().unwrap_err().to_string();
-    assert!(text(Pool::builder(0)).contains("the number of buffers cannot be 0"));
-    assert!(text(Pool::builder(usize::MAX)).contains("the number of buffers"));
-    assert!(text(Pool::builder(8).buffer_len(1 << 16)).contains("choose from 64 to 65280"));
-    assert!(text(Pool::builder(8).cache(513)).contains("a thread's cache cannot be 513"));
+    let text = |buffers, options| Pool::new(buffers, &options).unwrap_err().to_string();
+    assert!(text(0, PoolOptions::new()).contains("the number of buffers cannot be 0"));
+    assert!(text(usize::MAX, PoolOptions::new()).contains("the number of buffers"));
+    assert!(text(8, PoolOptions::new().buffer_len(1 << 16)).contains("choose from 64 to 65280"));
+    assert!(text(8, PoolOptions::new().cache(513)).contains("a thread's cache cannot be 513"));
 }
 
 #[cfg(asan)]
 #[test]
 fn the_sanitizer_knows_which_buffers_are_in_use() {
     use dma_buffer::internal::is_poisoned;
-    let pool = Pool::builder(1).build().unwrap();
+    let pool = Pool::new(1, &PoolOptions::new()).unwrap();
     for _ in 0..2 {
         let packet = pool.alloc().unwrap();
         let start = packet.data().as_ptr();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use ice_model::Card;
 use millrace_pktfwd::internal::{CRC_LEN, ModelPort};
-use packet_core::{Link, NullPort, Pool, Port, XdpOptions, XdpPort};
+use packet_core::{Link, NullOptions, NullPort, Pool, PoolOptions, Port, XdpOptions, XdpPort};
 use reactor_runtime::internal::node_of_core;
 
 use crate::args::Args;
@@ -92,7 +92,8 @@ impl Ports {
                 PortSpec::Xdp(interface) => Opened::Xdp(open_xdp(interface, &pool, args)?),
                 PortSpec::Null => {
                     let len = args.frame_sizes()[0] - CRC_LEN;
-                    Opened::Null(NullPort::new(&pool).with_queues(rxq, txq).with_frame_len(len))
+                    let options = NullOptions::new().rx_queues(rxq).tx_queues(txq).frame_len(len);
+                    Opened::Null(NullPort::new(&pool, &options)?)
                 }
             };
             let driver = opened.driver();
@@ -172,15 +173,14 @@ fn pool(args: &Args, specs: &[PortSpec]) -> Result<Pool> {
     let [rxd, txd, burst] = [args.rxd, args.txd, args.burst].map(usize::from);
     let a_port = usize::from(rxq.max(txq)) * (rxd + txd + 2 * burst);
     let cores = args.forwarding_cores();
-    let pool = Pool::builder(specs.len() * a_port + (cores.len() + 1) * THREAD_CACHE)
-        .numa_node(cores[0].and_then(node_of_core));
-    let pool = if specs.iter().any(|spec| matches!(spec, PortSpec::Xdp(_))) {
-        pool.page_aligned(true).buffer_len(XDP_BUFFER_LEN)
+    let options = PoolOptions::new().numa_node(cores[0].and_then(node_of_core));
+    let options = if specs.iter().any(|spec| matches!(spec, PortSpec::Xdp(_))) {
+        options.page_aligned(true).buffer_len(XDP_BUFFER_LEN)
     } else {
         // With room for two VLAN tags, no frame spans buffers, which would take the scalar path.
-        pool.buffer_len((args.max_frame() + 8).next_multiple_of(128).max(2048))
+        options.buffer_len((args.max_frame() + 8).next_multiple_of(128).max(2048))
     };
-    Ok(pool.build()?)
+    Ok(Pool::new(specs.len() * a_port + (cores.len() + 1) * THREAD_CACHE, &options)?)
 }
 
 fn e810_options(args: &Args) -> ice_pmd::Options {
