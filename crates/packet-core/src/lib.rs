@@ -23,6 +23,9 @@
 //! assert_eq!(to.stats()?.tx_packets, 3200);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! An [`XdpPort`], on any Linux interface, takes the place of a null port there, and so does the
+//! E810 port of `ice-pmd`.
 
 mod buffer;
 mod burst;

@@ -1,4 +1,4 @@
-//! Ports and their queues. Anyone may implement these traits; they grow only by default methods.
+//! Ports and their queues.
 
 use std::fmt::{self, Display};
 use std::io;
@@ -6,6 +6,10 @@ use std::io;
 use crate::burst::Burst;
 
 /// A network interface. It stays with whoever controls it, while its queues go to the cores.
+///
+/// Anyone may implement this trait and those of the queues, which grow only by default methods. A
+/// queue needs no `unsafe`: it takes packets from a [`Pool`](crate::Pool), and drops them once they
+/// have left.
 pub trait Port: Display + Send {
     /// The receive queue with this index.
     ///
@@ -78,11 +82,19 @@ pub enum Link {
     Unknown,
     /// No frame passes.
     Down,
-    /// Frames pass.
+    /// Frames pass. A port makes this with [`Link::up`].
+    #[non_exhaustive]
     Up {
         /// The speed, in megabits a second.
         mbps: Option<u32>,
     },
+}
+
+impl Link {
+    /// A link that is up, at so many megabits a second if that is known.
+    pub const fn up(mbps: Option<u32>) -> Self {
+        Self::Up { mbps }
+    }
 }
 
 impl Display for Link {
@@ -98,6 +110,8 @@ impl Display for Link {
 }
 
 /// A port's counters. Bytes do not include the frame check sequence.
+///
+/// A port starts from [`Stats::default`], and sets those that it keeps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {

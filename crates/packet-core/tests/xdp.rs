@@ -124,7 +124,7 @@ fn frames_cross_on_every_queue_and_every_buffer_comes_back() {
                 assert_eq!(receive(&mut *tx, &mut *rx, 33), frames);
             }
         }
-        assert_eq!(far.link(), Link::Up { mbps: Some(10_000) });
+        assert_eq!(far.link(), Link::up(Some(10_000)));
         let (sent, received) = (near.stats().unwrap(), far.stats().unwrap());
         assert_eq!((sent.tx_packets, received.rx_packets), (1980, 1980));
         assert_eq!(sent.tx_bytes, received.rx_bytes);

@@ -32,7 +32,7 @@ impl LinkStatus {
         if self.link & LINK_UP == 0 {
             return Link::Down;
         }
-        Link::Up { mbps: SPEEDS_MBPS.get(self.speed.trailing_zeros() as usize).copied() }
+        Link::up(SPEEDS_MBPS.get(self.speed.trailing_zeros() as usize).copied())
     }
 }
 

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::frames;
 
 pub(crate) const BUFFERS: usize = 2048;
-pub(crate) const UP: Link = Link::Up { mbps: Some(100_000) };
+pub(crate) const UP: Link = Link::up(Some(100_000));
 
 pub(crate) struct VirtualClock(Mutex<Instant>);
 

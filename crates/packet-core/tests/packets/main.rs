@@ -1,5 +1,6 @@
 //! Packets, pools and ports, through the public interface.
 
 mod null;
+mod own_port;
 mod packet;
 mod pool;

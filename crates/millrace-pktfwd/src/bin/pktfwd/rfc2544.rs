@@ -110,7 +110,7 @@ pub(crate) fn run(
 
 fn slowest_link(ports: &mut Ports) -> Option<u32> {
     let speeds = ports.generic().into_iter().map(|port| match port.link() {
-        Link::Up { mbps } => mbps,
+        Link::Up { mbps, .. } => mbps,
         _ => None,
     });
     // `None` is less than any speed.
