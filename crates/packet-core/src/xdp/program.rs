@@ -115,12 +115,19 @@ impl Program {
             Err(errno) if errno != Errno::BUSY && errno != Errno::EXIST => (link(SKB_MODE), true),
             link => (link, false),
         };
-        let link = link.map_err(|errno| match errno {
-            Errno::BUSY | Errno::EXIST => io::Error::new(
-                io::ErrorKind::ResourceBusy,
-                "it already has an XDP program, which `ip link` shows; stop whatever attached that",
-            ),
-            _ => cannot("attach an XDP program, which takes Linux 5.11 or later")(errno),
+        let link = link.map_err(|errno| {
+            let whose = match errno {
+                Errno::BUSY => "it already has an XDP program",
+                // The kernel gives one answer for a program in the other mode, and for one above.
+                Errno::EXIST => {
+                    "it already has an XDP program, or a bond, bridge or VLAN on top of it has"
+                }
+                _ => {
+                    return cannot("attach an XDP program, which takes Linux 5.11 or later")(errno);
+                }
+            };
+            let text = format!("{whose}; `ip link` shows that, so stop whatever attached it");
+            io::Error::new(io::ErrorKind::ResourceBusy, text)
         })?;
         Ok(Self { link, sockets, generic })
     }
