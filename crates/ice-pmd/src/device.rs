@@ -191,5 +191,5 @@ impl Device {
 pub(crate) fn vanished() -> Error {
     let message = "the device no longer answers: it was removed, or its PCIe link failed; \
                    look in the kernel's log, and open it again once it is back";
-    error(ErrorKind::Gone, message)
+    error(ErrorKind::Removed, message)
 }

@@ -8,6 +8,8 @@ use std::{fmt, io};
 pub enum ErrorKind {
     /// An option or an argument is wrong, in itself or for this device.
     InvalidInput,
+    /// The queue has a handle already.
+    InUse,
     /// The system will not hand over the device, or memory for it.
     System,
     /// The device is no E810, or its firmware is not one that this driver can use.
@@ -23,7 +25,7 @@ pub enum ErrorKind {
     /// The device is being reset. [`Port::maintain`](crate::Port::maintain) brings the port back.
     Resetting,
     /// The device has vanished, or has been given back to the kernel.
-    Gone,
+    Removed,
 }
 
 /// Why a port cannot be opened or used. The message names it, the cause and the remedy.
@@ -74,8 +76,8 @@ impl From<Error> for io::Error {
             ErrorKind::Unsupported => io::ErrorKind::Unsupported,
             ErrorKind::Package | ErrorKind::Protocol => io::ErrorKind::InvalidData,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
-            ErrorKind::Resetting => io::ErrorKind::ResourceBusy,
-            ErrorKind::Gone => io::ErrorKind::NotConnected,
+            ErrorKind::InUse | ErrorKind::Resetting => io::ErrorKind::ResourceBusy,
+            ErrorKind::Removed => io::ErrorKind::NotConnected,
         };
         Self::new(kind, error)
     }

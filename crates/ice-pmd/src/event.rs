@@ -6,11 +6,21 @@ use packet_core::Link;
 
 /// The side of a port that a queue is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Direction {
     /// Receiving.
     Rx,
     /// Sending.
     Tx,
+}
+
+impl fmt::Display for Direction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Rx => "Rx",
+            Self::Tx => "Tx",
+        })
+    }
 }
 
 /// From [`Port::next_event`](crate::Port::next_event). Each is also logged.
@@ -48,10 +58,10 @@ impl fmt::Display for Event {
         match self {
             Self::Link(link) => write!(f, "the link is {link}"),
             Self::MaliciousDriver { direction, queue: Some(queue), code: Some(code) } => {
-                write!(f, "malicious-driver event {code} on {direction:?} queue {queue}")
+                write!(f, "malicious-driver event {code} on {direction} queue {queue}")
             }
             Self::MaliciousDriver { direction, .. } => {
-                write!(f, "malicious-driver event on one of the {direction:?} queues")
+                write!(f, "malicious-driver event on one of the {direction} queues")
             }
             Self::Reset { cause } => write!(f, "starting afresh, because {cause}"),
             Self::Recovered => f.write_str("recovered from the reset"),

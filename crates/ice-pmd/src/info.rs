@@ -3,7 +3,7 @@
 /// Facts about an open [`Port`](crate::Port).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Info {
+pub struct PortInfo {
     /// The address that the port was given at the factory.
     pub mac_address: [u8; 6],
     /// The versions of the firmware and of its API, for people to read.

@@ -53,11 +53,11 @@ mod tx;
 
 pub use error::{Error, ErrorKind};
 pub use event::{Direction, Event};
-pub use info::Info;
+pub use info::PortInfo;
 pub use options::Options;
-pub use path::{Choice, Path};
+pub use path::{Path, PathChoice};
 pub use port::Port;
-pub use ring::Counters;
+pub use ring::QueueStats;
 pub use rx::RxQueue;
 pub use tx::{Refusal, TxQueue};
 
@@ -66,7 +66,7 @@ pub use tx::{Refusal, TxQueue};
 pub mod internal {
     pub use crate::clock::Clock;
     pub use crate::package::package_downloads;
-    pub use crate::path::{Offloads, choose_rx, choose_tx};
+    pub use crate::path::Offloads;
     pub use crate::port::{open_function, open_with_clock};
     pub use crate::ring::{MappedPool, Ring, RingError, RingSetup, Side, Thresholds};
     pub use crate::rx::RxRing;

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use crate::error::{ErrorKind, Result, invalid};
+use crate::event::Direction;
 use crate::path::{Offloads, choose_tx};
 use crate::ring::{Thresholds, check_ring};
 use crate::setup::Filters;
@@ -91,19 +92,21 @@ impl Options {
         Self { tx_descriptors, ..self }
     }
 
-    /// How many buffers an Rx ring is given at a time: 32.
+    /// How many buffers an Rx ring is given at a time: 32. It is a multiple of 8, up to half the
+    /// ring.
     pub fn rx_rearm_threshold(mut self, descriptors: u16) -> Self {
         self.thresholds.rx_rearm = descriptors;
         self
     }
 
-    /// After how many Tx descriptors the device is asked to report: 32.
+    /// After how many Tx descriptors the device is asked to report: 32, and at most half the ring.
     pub fn tx_report_threshold(mut self, descriptors: u16) -> Self {
         self.thresholds.tx_report = descriptors;
         self
     }
 
-    /// A Tx ring looks for those reports once this many descriptors are in flight: 32.
+    /// A Tx ring looks for those reports once this many descriptors are in flight: 32, and at most
+    /// the whole ring.
     pub fn tx_reclaim_threshold(mut self, descriptors: u16) -> Self {
         self.thresholds.tx_reclaim = descriptors;
         self
@@ -162,7 +165,7 @@ impl Options {
     }
 
     /// Goes on if there is no usable package, with one Rx queue and no RSS, checksums or Tx
-    /// offloads. [`Info`](crate::Info) says whether it came to that.
+    /// offloads. [`PortInfo`](crate::PortInfo) says whether it came to that.
     pub fn allow_safe_mode(self, allow_safe_mode: bool) -> Self {
         Self { allow_safe_mode, ..self }
     }
@@ -170,8 +173,8 @@ impl Options {
     /// Checks what can be checked with neither a device nor a pool.
     pub(crate) fn check(&self) -> Result<()> {
         for (direction, queues, descriptors) in [
-            ("Rx", self.rx_queues, self.rx_descriptors),
-            ("Tx", self.tx_queues, self.tx_descriptors),
+            (Direction::Rx, self.rx_queues, self.rx_descriptors),
+            (Direction::Tx, self.tx_queues, self.tx_descriptors),
         ] {
             if !(1..=MAX_QUEUES).contains(&queues) {
                 return Err(invalid(format_args!(

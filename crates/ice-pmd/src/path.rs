@@ -68,12 +68,12 @@ pub struct Offloads {
 
 /// A path, with the reason for it in words.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Choice {
+pub struct PathChoice {
     path: Path,
     reason: String,
 }
 
-impl Choice {
+impl PathChoice {
     /// The path that was chosen.
     pub fn path(&self) -> Path {
         self.path
@@ -85,7 +85,7 @@ impl Choice {
     }
 }
 
-impl fmt::Display for Choice {
+impl fmt::Display for PathChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}, because {}", self.path, self.reason)
     }
@@ -113,7 +113,11 @@ impl Processor {
     }
 
     /// `scalar_need` is something asked for that only scalar code does.
-    fn choose(self, max_bits: Option<u16>, scalar_need: Option<&str>) -> Result<Choice, RingError> {
+    fn choose(
+        self,
+        max_bits: Option<u16>,
+        scalar_need: Option<&str>,
+    ) -> Result<PathChoice, RingError> {
         let with_bits = |bits| {
             let path = Path::ALL.iter().copied().find(|path| path.bits() == bits);
             path.ok_or(RingError::SimdWidth { bits })
@@ -135,18 +139,24 @@ impl Processor {
                 None => (self.widest, "this processor has AVX-512".to_owned()),
             },
         };
-        Ok(Choice { path, reason })
+        Ok(PathChoice { path, reason })
     }
 }
 
 /// The path for receiving. `scattered` says that a frame may be longer than a buffer.
-pub fn choose_rx(max_simd_bits: Option<u16>, scattered: bool) -> Result<Choice, RingError> {
+pub(crate) fn choose_rx(
+    max_simd_bits: Option<u16>,
+    scattered: bool,
+) -> Result<PathChoice, RingError> {
     let need = scattered.then_some("a frame may span several buffers");
     Processor::this().choose(max_simd_bits, need)
 }
 
 /// The path for sending.
-pub fn choose_tx(max_simd_bits: Option<u16>, offloads: Offloads) -> Result<Choice, RingError> {
+pub(crate) fn choose_tx(
+    max_simd_bits: Option<u16>,
+    offloads: Offloads,
+) -> Result<PathChoice, RingError> {
     let needs = [
         (offloads.tso, "TCP segmentation is on"),
         (offloads.tx_checksums, "Tx checksum offload is on"),

@@ -6,9 +6,9 @@ mod recovery;
 mod rings;
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
-use std::{fmt, io};
 
 use packet_core::{Link, Pool, Stats};
 use vfio_pci::{Address, Function};
@@ -16,12 +16,12 @@ use vfio_pci::{Address, Function};
 use self::rings::{Paths, Rings};
 use crate::clock::{Clock, SystemClock};
 use crate::device::Device;
-use crate::error::{Error, Result, invalid, system};
-use crate::event::Event;
-use crate::info::Info;
+use crate::error::{Error, ErrorKind, Result, error, invalid, system};
+use crate::event::{Direction, Event};
+use crate::info::PortInfo;
 use crate::options::{Options, check_mtu};
 use crate::package::{self, Package};
-use crate::path::Choice;
+use crate::path::PathChoice;
 use crate::ring::MappedPool;
 use crate::rx::RxQueue;
 use crate::setup::{Setup, Totals};
@@ -37,7 +37,7 @@ pub struct Port {
     numa_node: Option<u32>,
     /// As they now are, with every change since opening.
     options: Options,
-    info: Info,
+    info: PortInfo,
     paths: Paths,
     /// Whether the user wants the queues to run. A reset does not change it.
     started: bool,
@@ -126,50 +126,50 @@ impl Port {
     }
 
     /// What bring-up found, and what it switched on.
-    pub fn info(&self) -> &Info {
+    pub fn info(&self) -> &PortInfo {
         &self.info
     }
 
     /// The data path that receives, and why it was chosen.
-    pub fn rx_path(&self) -> &Choice {
+    pub fn rx_path(&self) -> &PathChoice {
         &self.paths.rx
     }
 
     /// The data path that sends, and why it was chosen.
-    pub fn tx_path(&self) -> &Choice {
+    pub fn tx_path(&self) -> &PathChoice {
         &self.paths.tx
     }
 
     /// The only handle to a receive queue. It stays good across stops and resets.
     ///
-    /// It fails with `InvalidInput` if there is no such queue, and `ResourceBusy` while another
+    /// It fails with `InvalidInput` if there is no such queue, and `InUse` while another
     /// handle to it lives.
-    pub fn rx_queue(&mut self, index: u16) -> io::Result<RxQueue> {
-        self.queue("Rx", index, self.options.rx_queues, Rings::rx_queue)
+    pub fn rx_queue(&mut self, index: u16) -> Result<RxQueue> {
+        self.queue(Direction::Rx, index, self.options.rx_queues, Rings::rx_queue)
     }
 
     /// The only handle to a transmit queue. It fails as [`rx_queue`](Self::rx_queue) does.
-    pub fn tx_queue(&mut self, index: u16) -> io::Result<TxQueue> {
-        self.queue("Tx", index, self.options.tx_queues, Rings::tx_queue)
+    pub fn tx_queue(&mut self, index: u16) -> Result<TxQueue> {
+        self.queue(Direction::Tx, index, self.options.tx_queues, Rings::tx_queue)
     }
 
     fn queue<Q>(
         &self,
-        direction: &str,
+        direction: Direction,
         index: u16,
         count: u16,
         take: fn(&Rings, u16) -> Option<Q>,
-    ) -> io::Result<Q> {
+    ) -> Result<Q> {
         if index >= count {
             let message =
                 format!("there is no {direction} queue {index}; it was opened with {count}");
-            return Err(invalid(message).about(self).into());
+            return Err(invalid(message).about(self));
         }
         let hardware = self.hardware.as_ref().map_err(|cause| cause.clone().about(self))?;
         take(&hardware.rings, index).ok_or_else(|| {
             let message =
                 format!("{self}: {direction} queue {index} is in use; drop its handle first");
-            io::Error::new(io::ErrorKind::ResourceBusy, message)
+            error(ErrorKind::InUse, message)
         })
     }
 

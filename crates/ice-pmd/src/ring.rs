@@ -21,6 +21,7 @@ pub(crate) use options::check_ring;
 pub use options::{RingError, Thresholds};
 use vfio_pci::{DmaSpace, Iova, Register};
 
+use crate::event::Direction;
 use crate::path::Path;
 use crate::simd::Kernels;
 
@@ -46,10 +47,10 @@ pub struct RingSetup<'a> {
 /// What one queue has done since its port was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Counters {
+pub struct QueueStats {
     /// Packets received, or accepted for sending.
     pub packets: u64,
-    /// Those of them that missed their path's kernel, and were handled one at a time.
+    /// Those of them that were handled one at a time, outside their [path](crate::Path)'s main loop.
     pub singly: u64,
     /// Received frames with an error or an impossible length, or packets that Tx refused.
     pub dropped: u64,
@@ -70,7 +71,7 @@ impl Count {
     }
 }
 
-/// [`Counters`] as they are being counted.
+/// [`QueueStats`] as they are being counted.
 #[derive(Default)]
 pub(crate) struct Tally {
     pub(crate) packets: Count,
@@ -80,11 +81,11 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    pub(crate) fn read(&self) -> Counters {
+    pub(crate) fn read(&self) -> QueueStats {
         let [packets, singly, dropped, no_buffer] =
             [&self.packets, &self.singly, &self.dropped, &self.no_buffer]
                 .map(|count| count.0.load(Relaxed));
-        Counters { packets, singly, dropped, no_buffer }
+        QueueStats { packets, singly, dropped, no_buffer }
     }
 }
 
@@ -92,8 +93,8 @@ pub(crate) type Handle<S> = gate::Handle<S, Tally>;
 
 /// Receiving or sending: a ring's state, and the steps that differ between the two.
 pub trait Side: Send + Sized {
-    /// "Rx" or "Tx".
-    const DIRECTION: &str;
+    /// Which of the two it is.
+    const DIRECTION: Direction;
     /// The bytes of a descriptor.
     const DESCRIPTOR_LEN: usize;
 
@@ -163,7 +164,7 @@ impl<S: Side> Ring<S> {
     }
 
     /// What its queue has done, over all starts.
-    pub fn counters(&self) -> Counters {
+    pub fn stats(&self) -> QueueStats {
         self.keeper.shared().read()
     }
 

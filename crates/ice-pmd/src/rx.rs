@@ -10,7 +10,8 @@ use packet_core::Burst;
 use packet_core::internal::{self, Buffer, DATA_OFFSET};
 
 use crate::descriptor::rx::{RxDescriptor, Written};
-use crate::ring::{Counters, Handle, Parts, Ring, RingError, RingSetup, Side, Tally};
+use crate::event::Direction;
+use crate::ring::{Handle, Parts, QueueStats, Ring, RingError, RingSetup, Side, Tally};
 use crate::simd::{ARM_GROUP, Parse, scalar};
 
 /// One core's handle to a receive queue.
@@ -21,7 +22,7 @@ pub struct RxQueue(Handle<Rx>);
 
 impl RxQueue {
     /// What this queue has done.
-    pub fn counters(&self) -> Counters {
+    pub fn stats(&self) -> QueueStats {
         self.0.shared().read()
     }
 }
@@ -35,7 +36,7 @@ impl packet_core::RxQueue for RxQueue {
 
 impl fmt::Debug for RxQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RxQueue").field(&self.counters()).finish()
+        f.debug_tuple("RxQueue").field(&self.stats()).finish()
     }
 }
 
@@ -232,7 +233,7 @@ impl Rx {
 }
 
 impl Side for Rx {
-    const DIRECTION: &str = "Rx";
+    const DIRECTION: Direction = Direction::Rx;
     const DESCRIPTOR_LEN: usize = size_of::<RxDescriptor>();
 
     fn parts(&mut self) -> &mut Parts {

@@ -27,7 +27,7 @@ use self::vsi::Vsi;
 use crate::admin::{Admin, Command, Opcode};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, error, invalid};
-use crate::info::Info;
+use crate::info::PortInfo;
 use crate::options::Options;
 use crate::package::{Active, Package};
 use crate::path::Offloads;
@@ -56,7 +56,7 @@ impl Setup {
         device: &Device,
         package: Option<&Package>,
         options: &Options,
-    ) -> Result<(Self, Info)> {
+    ) -> Result<(Self, PortInfo)> {
         // 1. Reset, and the admin queues.
         let (mut admin, firmware) = contact(device)?;
 
@@ -93,7 +93,7 @@ impl Setup {
         let counters = Counters::new(device, place.port, vsi);
 
         let offloads = if active.is_some() { options.offloads } else { Offloads::default() };
-        let info = Info {
+        let info = PortInfo {
             mac_address,
             firmware: firmware.to_string(),
             package: active.as_ref().map(|active| active.identity.to_string()),

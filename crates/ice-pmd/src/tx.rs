@@ -11,11 +11,13 @@ use std::fmt;
 use packet_core::Burst;
 use packet_core::internal::{self, Buffer};
 use plan::Rules;
+use refusal::Reason;
 pub use refusal::Refusal;
 
 use crate::descriptor::tx::{Command, MAX_LEN, MIN_FRAME, TxDescriptor};
+use crate::event::Direction;
 use crate::path::Offloads;
-use crate::ring::{Counters, Handle, Parts, Ring, RingError, RingSetup, Side, Tally};
+use crate::ring::{Handle, Parts, QueueStats, Ring, RingError, RingSetup, Side, Tally};
 use crate::simd::Describe;
 
 /// One core's handle to a transmit queue.
@@ -24,18 +26,18 @@ use crate::simd::Describe;
 /// of another pool than the port's is copied.
 pub struct TxQueue {
     handle: Handle<Tx>,
-    refusal: Option<Refusal>,
+    refusal: Option<Reason>,
 }
 
 impl TxQueue {
     /// What this queue has done.
-    pub fn counters(&self) -> Counters {
+    pub fn stats(&self) -> QueueStats {
         self.handle.shared().read()
     }
 
     /// Why the latest refused packet was refused, if any has been since the last call.
     pub fn take_refusal(&mut self) -> Option<Refusal> {
-        self.refusal.take()
+        self.refusal.take().map(Refusal)
     }
 }
 
@@ -52,7 +54,7 @@ impl packet_core::TxQueue for TxQueue {
 
 impl fmt::Debug for TxQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("TxQueue").field(&self.counters()).finish()
+        f.debug_tuple("TxQueue").field(&self.stats()).finish()
     }
 }
 
@@ -138,7 +140,7 @@ impl Tx {
     }
 
     #[inline]
-    fn send(&mut self, burst: &mut Burst, tally: &Tally, refusal: &mut Option<Refusal>) -> usize {
+    fn send(&mut self, burst: &mut Burst, tally: &Tally, refusal: &mut Option<Reason>) -> usize {
         if self.in_flight >= self.reclaim_at || self.room() < burst.len() {
             self.free_reported();
         }
@@ -172,7 +174,7 @@ impl Tx {
         from: &mut Taking<'_>,
         mut missed: usize,
         tally: &Tally,
-        refusal: &mut Option<Refusal>,
+        refusal: &mut Option<Reason>,
     ) -> usize {
         let mut sent = 0;
         loop {
@@ -291,7 +293,7 @@ fn pack(buffers: &mut [Buffer]) -> usize {
 }
 
 impl Side for Tx {
-    const DIRECTION: &str = "Tx";
+    const DIRECTION: Direction = Direction::Tx;
     const DESCRIPTOR_LEN: usize = size_of::<TxDescriptor>();
 
     fn parts(&mut self) -> &mut Parts {

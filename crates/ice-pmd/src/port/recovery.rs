@@ -39,7 +39,7 @@ impl Port {
             let _ = self.collect_counters();
             let cause =
                 "the kernel asked for the device, and has it back; bind it and open it again";
-            self.let_go(error(ErrorKind::Gone, cause), Event::Released);
+            self.let_go(error(ErrorKind::Removed, cause), Event::Released);
         }
         let watched = self.collect_counters().and_then(|()| self.check_faults());
         match watched.and_then(|()| self.follow_link()) {
@@ -113,7 +113,7 @@ impl Port {
         if let Ok(Hardware { device, rings, state, .. }) = &mut self.hardware {
             rings.abandon(device, state.take_setup(device));
         }
-        if cause.kind() == ErrorKind::Gone {
+        if cause.kind() == ErrorKind::Removed {
             self.let_go(cause.clone(), Event::Removed);
         } else {
             self.report(Event::Reset { cause: cause.to_string() });
@@ -171,7 +171,7 @@ impl Port {
                 self.set_link(link);
                 Ok(())
             }
-            Err(cause) if cause.kind() == ErrorKind::Gone => Err(self.lose_setup(cause)),
+            Err(cause) if cause.kind() == ErrorKind::Removed => Err(self.lose_setup(cause)),
             Err(cause) if cause.kind() == ErrorKind::Resetting && !late => Ok(()),
             Err(mut cause) => {
                 if cause.kind() == ErrorKind::Resetting {

@@ -7,9 +7,9 @@ use packet_core::Stats;
 
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, error, invalid, system};
-use crate::info::Info;
+use crate::info::PortInfo;
 use crate::options::{CRC_LEN, Options};
-use crate::path::{Choice, Offloads, choose_rx, choose_tx};
+use crate::path::{Offloads, PathChoice, choose_rx, choose_tx};
 use crate::registers as reg;
 use crate::ring::{MappedPool, RingSetup};
 use crate::rx::{RxQueue, RxRing};
@@ -19,14 +19,14 @@ use crate::tx::{TxQueue, TxRing};
 /// The data paths, which follow from the options.
 #[derive(Clone, Debug)]
 pub(super) struct Paths {
-    pub(super) rx: Choice,
-    pub(super) tx: Choice,
+    pub(super) rx: PathChoice,
+    pub(super) tx: PathChoice,
     offloads: Offloads,
 }
 
 impl Paths {
-    pub(super) fn choose(options: &Options, info: &Info, buffer_len: u16) -> Result<Self> {
-        let Info { tx_checksums, insert_vlan: tx_vlan, tso, .. } = *info;
+    pub(super) fn choose(options: &Options, info: &PortInfo, buffer_len: u16) -> Result<Self> {
+        let PortInfo { tx_checksums, insert_vlan: tx_vlan, tso, .. } = *info;
         let offloads = Offloads { tx_checksums, tx_vlan, tso };
         let scattered = options.max_frame() - CRC_LEN > buffer_len;
         let rx = choose_rx(options.max_simd_bits, scattered).map_err(invalid)?;
@@ -59,7 +59,7 @@ impl Rings {
         options: &Options,
         paths: &Paths,
     ) -> Result<Self> {
-        let setup = |tail, descriptors, path: &Choice| RingSetup {
+        let setup = |tail, descriptors, path: &PathChoice| RingSetup {
             dma: device.function().dma(),
             numa_node: device.function().numa_node(),
             pool,
@@ -200,14 +200,14 @@ impl Rings {
     }
 
     pub(super) fn add_to(&self, stats: &mut Stats) {
-        for counters in self.rx.iter().map(RxRing::counters) {
-            stats.rx_packets += counters.packets;
-            stats.rx_errors += counters.dropped;
-            stats.rx_no_buffer += counters.no_buffer;
+        for queue in self.rx.iter().map(RxRing::stats) {
+            stats.rx_packets += queue.packets;
+            stats.rx_errors += queue.dropped;
+            stats.rx_no_buffer += queue.no_buffer;
         }
-        for counters in self.tx.iter().map(TxRing::counters) {
-            stats.tx_packets += counters.packets;
-            stats.tx_refused += counters.dropped;
+        for queue in self.tx.iter().map(TxRing::stats) {
+            stats.tx_packets += queue.packets;
+            stats.tx_refused += queue.dropped;
         }
     }
 }

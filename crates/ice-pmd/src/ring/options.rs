@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::event::Direction;
 use crate::simd::ARM_GROUP;
 
 /// How much work a queue saves up before it does it. Each counts descriptors, and is 32 by default.
@@ -31,8 +32,8 @@ pub enum RingError {
     #[error("{direction} ring: {descriptors} descriptors; choose a multiple of 32 from 64 to 4096")]
     #[non_exhaustive]
     Size {
-        /// "Rx" or "Tx".
-        direction: &'static str,
+        /// The side that it is on.
+        direction: Direction,
         /// The size that was asked for.
         descriptors: usize,
     },
@@ -91,21 +92,21 @@ pub enum RingError {
     #[error("{direction} queue: its thread has not come out of a burst; let it run, and try again")]
     #[non_exhaustive]
     InBurst {
-        /// "Rx" or "Tx".
-        direction: &'static str,
+        /// The side that it is on.
+        direction: Direction,
     },
     /// The ring was not taken back from the device.
     #[error("{direction} ring: the device has not let go of it; close the port and open it again")]
     #[non_exhaustive]
     StillLent {
-        /// "Rx" or "Tx".
-        direction: &'static str,
+        /// The side that it is on.
+        direction: Direction,
     },
 }
 
 /// Refuses a size that the device lacks, or thresholds with which the ring could stall.
 pub(crate) fn check_ring(
-    direction: &'static str,
+    direction: Direction,
     descriptors: usize,
     thresholds: Thresholds,
 ) -> Result<(), RingError> {
@@ -116,7 +117,7 @@ pub(crate) fn check_ring(
         let fits = (step..=max).contains(&value.into()) && usize::from(value).is_multiple_of(step);
         if fits { Ok(()) } else { Err(RingError::Threshold { name, value, step, max }) }
     };
-    if direction == "Rx" {
+    if direction == Direction::Rx {
         return check("rx_rearm", thresholds.rx_rearm, ARM_GROUP, descriptors / 2);
     }
     check("tx_report", thresholds.tx_report, 1, descriptors / 2)?;

@@ -1,6 +1,6 @@
 //! Finds a packet's headers, and prepares them for the device's checksums.
 
-use super::Refusal;
+use super::Reason;
 use crate::descriptor::tx::{Command, ip, transport};
 
 const VLAN: [usize; 2] = [0x8100, 0x88a8];
@@ -15,15 +15,15 @@ const TCP: u8 = 6;
 const UDP: u8 = 17;
 const SCTP: u8 = 132;
 
-fn bad<T>(problem: &'static str) -> Result<T, Refusal> {
-    Err(Refusal::Headers { problem })
+fn bad<T>(problem: &'static str) -> Result<T, Reason> {
+    Err(Reason::Headers { problem })
 }
 
-fn cut_short<T>() -> Result<T, Refusal> {
+fn cut_short<T>() -> Result<T, Reason> {
     bad("its first segment ends inside its headers; keep them all in that segment")
 }
 
-fn word(frame: &[u8], at: usize) -> Result<usize, Refusal> {
+fn word(frame: &[u8], at: usize) -> Result<usize, Reason> {
     match frame.get(at..at + 2) {
         Some(&[high, low]) => Ok(u16::from_be_bytes([high, low]).into()),
         _ => cut_short(),
@@ -48,7 +48,7 @@ pub(super) struct Headers {
 }
 
 impl Headers {
-    pub(super) fn find(frame: &[u8], with_transport: bool) -> Result<Self, Refusal> {
+    pub(super) fn find(frame: &[u8], with_transport: bool) -> Result<Self, Reason> {
         let mut ip = 14;
         while ip < 14 + 2 * 4 && VLAN.contains(&word(frame, ip - 2)?) {
             ip += 4;
@@ -132,7 +132,7 @@ impl Headers {
 }
 
 /// Where the header and the datagram end, and what it carries.
-fn ipv4(frame: &[u8], ip: usize, with_transport: bool) -> Result<(usize, usize, u8), Refusal> {
+fn ipv4(frame: &[u8], ip: usize, with_transport: bool) -> Result<(usize, usize, u8), Reason> {
     let len = (word(frame, ip)? >> 8 & 0xf) * 4;
     if len < 20 {
         return bad("its IPv4 header claims fewer than 20 bytes");
@@ -144,7 +144,7 @@ fn ipv4(frame: &[u8], ip: usize, with_transport: bool) -> Result<(usize, usize, 
 }
 
 /// As [`ipv4`], with any options counted in the header.
-fn ipv6(frame: &[u8], ip: usize) -> Result<(usize, usize, u8), Refusal> {
+fn ipv6(frame: &[u8], ip: usize) -> Result<(usize, usize, u8), Reason> {
     let (mut end, mut next) = (ip + IPV6_LEN, (word(frame, ip + 6)? >> 8) as u8);
     while IPV6_OPTIONS.contains(&next) {
         let [after, eighths] = (word(frame, end)? as u16).to_be_bytes();

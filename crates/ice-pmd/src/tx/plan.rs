@@ -2,7 +2,7 @@
 
 use packet_core::{Packet, Requests};
 
-use super::Refusal;
+use super::Reason;
 use super::headers::Headers;
 use crate::descriptor::tx::{Command, MAX_LEN, MAX_PER_FRAME, MIN_FRAME, Segmentation};
 use crate::path::Offloads;
@@ -29,10 +29,10 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn new(packet: &Packet, rules: &Rules) -> Result<Self, Refusal> {
+    pub(super) fn new(packet: &Packet, rules: &Rules) -> Result<Self, Reason> {
         let (requests, len) = (packet.requests(), packet.len());
         if len < MIN_FRAME.into() {
-            return Err(Refusal::TooShort { len });
+            return Err(Reason::TooShort { len });
         }
         let checksums = requests.ip_checksum() || requests.transport_checksum();
         allow(requests, checksums, rules.offloads)?;
@@ -46,13 +46,13 @@ impl Plan {
                 frame = len.min(headers.end + usize::from(mss));
             }
             (Some(headers), None) if !(headers.end..=len).contains(&headers.datagram_end) => {
-                return Err(Refusal::Headers { problem: "its IP header gives a wrong length" });
+                return Err(Reason::Headers { problem: "its IP header gives a wrong length" });
             }
             _ => {}
         }
         frame += requests.vlan().map_or(0, |_| VLAN_TAG);
         if frame > rules.max_frame.into() {
-            return Err(Refusal::TooLong { len: frame, max: rules.max_frame });
+            return Err(Reason::TooLong { len: frame, max: rules.max_frame });
         }
         Ok(Self { requests, headers, context })
     }
@@ -62,7 +62,7 @@ impl Plan {
         &self,
         segments: impl Iterator<Item = usize>,
         rules: &Rules,
-    ) -> Result<usize, Refusal> {
+    ) -> Result<usize, Reason> {
         // The device fetches the headers again for each frame that it cuts, which costs one of the
         // frame's buffers even where they share a descriptor with its payload.
         let (headers, mss, most) = match (self.headers, self.context) {
@@ -79,7 +79,7 @@ impl Plan {
             skip = skip.saturating_sub(piece);
             buffers += usize::from(payload > 0);
             if buffers > most {
-                return Err(Refusal::TooManyBuffers);
+                return Err(Reason::TooManyBuffers);
             }
             in_frame += payload;
             if in_frame >= mss {
@@ -88,7 +88,7 @@ impl Plan {
             }
         }
         if needed > rules.max_descriptors {
-            return Err(Refusal::RingTooSmall { needed, max: rules.max_descriptors });
+            return Err(Reason::RingTooSmall { needed, max: rules.max_descriptors });
         }
         Ok(needed)
     }
@@ -122,25 +122,25 @@ impl Plan {
     }
 }
 
-fn allow(requests: Requests, checksums: bool, offloads: Offloads) -> Result<(), Refusal> {
+fn allow(requests: Requests, checksums: bool, offloads: Offloads) -> Result<(), Reason> {
     let offload = match requests.segmentation() {
         Some(_) if !offloads.tso => "TCP segmentation",
         None if checksums && !offloads.tx_checksums => "Tx checksum offload",
         _ if requests.vlan().is_some() && !offloads.tx_vlan => "VLAN insertion",
         _ => return Ok(()),
     };
-    Err(Refusal::OffloadOff { offload })
+    Err(Reason::OffloadOff { offload })
 }
 
 /// `None` for a packet with no payload, which the device would not segment.
-fn segmentation(headers: &Headers, len: usize, mss: u16) -> Result<Option<Segmentation>, Refusal> {
+fn segmentation(headers: &Headers, len: usize, mss: u16) -> Result<Option<Segmentation>, Reason> {
     let payload = len - headers.end;
     if !headers.is_tcp() {
-        Err(Refusal::Headers { problem: "only TCP can be segmented" })
+        Err(Reason::Headers { problem: "only TCP can be segmented" })
     } else if !(Segmentation::MIN_MSS..=Segmentation::MAX_MSS).contains(&mss) {
-        Err(Refusal::SegmentSize { mss })
+        Err(Reason::SegmentSize { mss })
     } else if payload > Segmentation::MAX_PAYLOAD {
-        Err(Refusal::Payload { len: payload })
+        Err(Reason::Payload { len: payload })
     } else {
         Ok((payload > 0).then(|| Segmentation::new().with_payload(payload as u32).with_mss(mss)))
     }

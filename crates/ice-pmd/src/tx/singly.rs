@@ -4,7 +4,7 @@ use packet_core::Packet;
 use packet_core::internal::Buffer;
 
 use super::plan::{self, Plan};
-use super::{Refusal, Taking, Tx};
+use super::{Reason, Taking, Tx};
 use crate::descriptor::tx::TxDescriptor;
 use crate::ring::Tally;
 use crate::simd::scalar;
@@ -18,7 +18,7 @@ impl Tx {
         from: &mut Taking<'_>,
         run: usize,
         tally: &Tally,
-        refusal: &mut Option<Refusal>,
+        refusal: &mut Option<Reason>,
     ) -> (usize, bool) {
         let plain = self.describe(scalar::describe, from, run);
         tally.singly.add(plain);
@@ -49,7 +49,7 @@ impl Tx {
 
     /// Decides on a packet, and replaces it with a copy if the device could not fetch it as it is.
     /// `None` if it must wait for descriptors or buffers.
-    fn admit(&mut self, packet: &mut Packet, tally: &Tally) -> Option<Result<Plan, Refusal>> {
+    fn admit(&mut self, packet: &mut Packet, tally: &Tally) -> Option<Result<Plan, Reason>> {
         let plan = match Plan::new(packet, &self.rules) {
             Ok(plan) => plan,
             Err(cause) => return Some(Err(cause)),

@@ -1,6 +1,5 @@
 //! Opening, stopping and closing.
 
-use std::io;
 use std::time::Duration;
 
 use ice_model::{Fault, Model, Topology};
@@ -88,8 +87,8 @@ fn a_queue_has_one_handle_at_a_time() {
     let bench = Bench::new();
     let mut port = bench.try_open(&bench.options()).unwrap();
     let first = port.rx_queue(0).unwrap();
-    assert_eq!(port.rx_queue(0).unwrap_err().kind(), io::ErrorKind::ResourceBusy);
-    assert_eq!(port.tx_queue(1).unwrap_err().kind(), io::ErrorKind::InvalidInput);
+    assert_eq!(port.rx_queue(0).unwrap_err().kind(), ErrorKind::InUse);
+    assert_eq!(port.tx_queue(1).unwrap_err().kind(), ErrorKind::InvalidInput);
     drop(first);
     port.rx_queue(0).unwrap();
 }
@@ -171,7 +170,7 @@ fn every_wait_in_bring_up_ends_with_its_cause() {
         (Fault::PackageLockBusy { requests: 100_000 }, ErrorKind::TimedOut, "lock"),
         (Fault::QueueNeverStarts, ErrorKind::TimedOut, "Rx queue 0 did not start"),
         (Fault::RecoveryMode, ErrorKind::Unsupported, "recovery mode"),
-        (Fault::Removal, ErrorKind::Gone, "removed"),
+        (Fault::Removal, ErrorKind::Removed, "removed"),
     ] {
         let bench = Bench::new();
         bench.model.fault(fault);

@@ -185,7 +185,7 @@ fn a_device_that_vanishes_or_is_wanted_back_is_released_while_handles_live() {
         let stats = running.port.stats();
 
         bench.model.fault(fault);
-        assert_eq!(running.port.maintain().unwrap_err().kind(), ErrorKind::Gone);
+        assert_eq!(running.port.maintain().unwrap_err().kind(), ErrorKind::Removed);
         assert_eq!(running.events(), [event, Event::Link(Link::Down)]);
         bench.assert_released();
 
@@ -195,7 +195,7 @@ fn a_device_that_vanishes_or_is_wanted_back_is_released_while_handles_live() {
         for outcome in
             [port.maintain(), port.start(), port.set_mtu(900), port.set_promiscuous(true)]
         {
-            assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Gone);
+            assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Removed);
         }
     }
 }

@@ -132,7 +132,7 @@ fn all_paths_forward_verified_frames_in_bursts_of_any_size() {
         }
         card.model.step();
         assert_eq!((card.model.counts().verified, card.model.counts().reordered), (1000, 0));
-        assert!(card.rx.counters().singly < 500 && card.tx.counters().singly < 500, "{path}");
+        assert!(card.rx.stats().singly < 500 && card.tx.stats().singly < 500, "{path}");
         card.close();
     }
 }

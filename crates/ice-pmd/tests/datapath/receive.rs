@@ -2,7 +2,7 @@ use std::collections::VecDeque;
 
 use fastrand::Rng;
 use ice_pmd::internal::Thresholds;
-use ice_pmd::{Counters, Path};
+use ice_pmd::{Path, QueueStats};
 use packet_core::{Burst, Checksum, Network, Packet, PacketType, RxQueue, Transport};
 
 use crate::rig::{Bench, WHOLE, assert_whole, noise, same_on_all_paths};
@@ -98,7 +98,7 @@ fn frame(rng: &mut Rng, rarity: u32) -> (Vec<Descriptor>, Option<Seen>) {
 }
 
 /// Each packet is held to what the device wrote. The record is each burst's size and the tail after it.
-fn scenario(path: Path, seed: u64) -> (Vec<(usize, usize)>, Counters) {
+fn scenario(path: Path, seed: u64) -> (Vec<(usize, usize)>, QueueStats) {
     let mut rng = Rng::with_seed(seed);
     let len = rng.choice([64, 96, 128, 352]).unwrap();
     let mut thresholds = Thresholds::default();
@@ -143,20 +143,16 @@ fn scenario(path: Path, seed: u64) -> (Vec<(usize, usize)>, Counters) {
         if !held.is_empty() {
             held.extend(burst.drain());
         }
-        if draining
-            && expected.is_empty()
-            && unwritten.is_empty()
-            && queue.counters().dropped == bad
-        {
+        if draining && expected.is_empty() && unwritten.is_empty() && queue.stats().dropped == bad {
             break;
         }
         assert!(step < 200, "{path}, seed {seed}: {} packets never came", expected.len());
     }
-    assert!(queue.counters().no_buffer > 0, "seed {seed} never found the pool empty");
-    assert!(queue.counters().packets > len as u64, "seed {seed} never wrapped the ring");
+    assert!(queue.stats().no_buffer > 0, "seed {seed} never found the pool empty");
+    assert!(queue.stats().packets > len as u64, "seed {seed} never wrapped the ring");
     device.stop();
     assert_whole(&pool);
-    (record, queue.counters())
+    (record, queue.stats())
 }
 
 #[test]
@@ -210,7 +206,7 @@ fn wild_scenario(path: Path, seed: u64) -> Vec<usize> {
             lens.push(packet.len());
         }
     }
-    assert!(queue.counters().packets > 0 && queue.counters().dropped > 0, "{queue:?}");
+    assert!(queue.stats().packets > 0 && queue.stats().dropped > 0, "{queue:?}");
     device.stop();
     assert_whole(&device.bench.pool);
     lens

@@ -147,7 +147,7 @@ fn mangled_headers_are_sent_or_refused_but_never_panic() {
             .unwrap();
         assert_eq!(queue.send(&mut burst), device.transmit().iter().len());
     }
-    assert!(queue.counters().packets > 500 && queue.counters().dropped > 500, "{queue:?}");
+    assert!(queue.stats().packets > 500 && queue.stats().dropped > 500, "{queue:?}");
 }
 
 #[test]

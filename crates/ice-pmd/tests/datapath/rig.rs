@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use ice_pmd::internal::{MappedPool, Offloads, Ring, RingSetup, RxRing, Side, Thresholds, TxRing};
-use ice_pmd::{Counters, Path, RxQueue, TxQueue};
+use ice_pmd::{Path, QueueStats, RxQueue, TxQueue};
 use packet_core::{Burst, Pool, PoolOptions};
 use vfio_pci::{Bar, DmaSpace, SoftIommu};
 
@@ -21,7 +21,7 @@ pub(crate) fn widest() -> Path {
 /// Runs each seed's scenario on every path, and holds them all to the scalar one's record.
 pub(crate) fn same_on_all_paths<T: PartialEq + Debug>(
     what: &str,
-    scenario: fn(Path, u64) -> (Vec<T>, Counters),
+    scenario: fn(Path, u64) -> (Vec<T>, QueueStats),
 ) {
     let seeds = std::env::var("ICE_TEST_SEEDS").map_or(24, |seeds| seeds.parse().unwrap());
     let scalar: Vec<_> = (0..seeds).map(|seed| scenario(Path::Scalar, seed).0).collect();
@@ -34,12 +34,12 @@ pub(crate) fn same_on_all_paths<T: PartialEq + Debug>(
         }
         let (mut packets, mut singly) = (0, 0);
         for (seed, expected) in (0..).zip(&scalar) {
-            let (record, counters) = scenario(path, seed);
+            let (record, stats) = scenario(path, seed);
             for (step, (got, expected)) in record.iter().zip(expected).enumerate() {
                 assert_eq!(got, expected, "{path} and scalar differ: seed {seed}, step {step}");
             }
             assert_eq!(record.len(), expected.len(), "{path}, seed {seed}");
-            (packets, singly) = (packets + counters.packets, singly + counters.singly);
+            (packets, singly) = (packets + stats.packets, singly + stats.singly);
         }
         let wide = packets - singly;
         assert!(wide > packets / 4, "the {path} kernel took only {wide} of {packets} packets");

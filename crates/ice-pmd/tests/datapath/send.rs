@@ -2,7 +2,7 @@ use std::collections::VecDeque;
 
 use fastrand::Rng;
 use ice_pmd::internal::Thresholds;
-use ice_pmd::{Counters, Path};
+use ice_pmd::{Path, QueueStats};
 use packet_core::{Burst, Packet, Pool, PoolOptions, Requests, TxQueue};
 
 use crate::rig::*;
@@ -59,7 +59,7 @@ impl Due {
 }
 
 /// The device lags at random, so a buffer that is freed early is reused, and then shows wrong bytes.
-fn scenario(path: Path, seed: u64) -> (Vec<Fetched>, Counters) {
+fn scenario(path: Path, seed: u64) -> (Vec<Fetched>, QueueStats) {
     let mut rng = Rng::with_seed(seed);
     let len = rng.choice([64, 96, 128, 352]).unwrap();
     let mut thresholds = Thresholds::default();
@@ -80,9 +80,9 @@ fn scenario(path: Path, seed: u64) -> (Vec<Fetched>, Counters) {
             bad += u64::from(due.is_none());
             expected.extend(due);
         }
-        let before = (burst.len() as u64, queue.counters().dropped);
+        let before = (burst.len() as u64, queue.stats().dropped);
         let sent = queue.send(&mut burst) as u64;
-        assert_eq!(before.0 - burst.len() as u64, sent + queue.counters().dropped - before.1);
+        assert_eq!(before.0 - burst.len() as u64, sent + queue.stats().dropped - before.1);
         for _ in 0..if step % 20 < 8 { 0 } else { rng.usize(..120) } {
             let Some(fetched) = device.transmit() else { break };
             expected.pop_front().expect("a packet that was never sent").check(&fetched);
@@ -93,14 +93,14 @@ fn scenario(path: Path, seed: u64) -> (Vec<Fetched>, Counters) {
         }
         assert!(step < 200, "{path}, seed {seed}: {} packets never left", expected.len());
     }
-    assert_eq!((queue.counters().packets, queue.counters().dropped), (record.len() as u64, bad));
+    assert_eq!((queue.stats().packets, queue.stats().dropped), (record.len() as u64, bad));
     assert!(record.len() > len.into(), "seed {seed} never wrapped the ring");
     queue.reclaim();
     assert!(own.capacity() - own.available() < thresholds.tx_report.into(), "{path}, seed {seed}");
     device.stop();
     assert_whole(&own);
     assert_whole(&other);
-    (record, queue.counters())
+    (record, queue.stats())
 }
 
 #[test]
@@ -164,7 +164,7 @@ fn a_foreign_packet_waits_while_the_pool_has_no_buffer_to_copy_it_to() {
     let (mut hog, mut burst) = (Burst::new(8), Burst::new(1));
     assert!(device.bench.pool.fill(&mut hog));
     burst.push(Pool::new(1, &PoolOptions::new()).unwrap().copy_from(&[7; 60]).unwrap()).unwrap();
-    assert_eq!((queue.send(&mut burst), burst.len(), queue.counters().no_buffer), (0, 1, 1));
+    assert_eq!((queue.send(&mut burst), burst.len(), queue.stats().no_buffer), (0, 1, 1));
     hog.clear();
     assert_eq!(queue.send(&mut burst), 1);
     assert_eq!(device.transmit().unwrap().bytes, [7; 60]);
