@@ -1,5 +1,6 @@
 # about: pktfwd brings two E810 models up through vfio-pci, and they verify the frames that it forwards
 # e810: 2
+# uses: forward
 
 readonly PORT0=0000:00:10.0 PORT1=0000:00:11.0
 readonly BOTH=(--port "pcie://$PORT0" --port "pcie://$PORT1" --package /run/lab/ice.pkg)
@@ -63,6 +64,16 @@ start_pktfwd "${BOTH[@]}" --force-max-simd-bitwidth 64 --max-pkt-len 9018 --rxd 
 exchange 300 9018
 expect_forwarded 300
 expect_field "$report" path scalar
+
+step "the example, which stops when the cards have sent a megabyte"
+: >forward.out
+DDP_PACKAGE=/run/lab/ice.pkg /run/files/forward "$PORT0" "$PORT1" >>forward.out &
+example=$!
+wait_for "the example to forward" grep -q "^forwarding" forward.out
+exchange 500 1004
+wait "$example" || fail "the example ended with status $?"
+expect_match "its counts" "$(<forward.out)" \
+    "$PORT0: received 500, sent 500.$PORT1: received 500, sent 500$"
 
 step "the kernel asks for a port back"
 start_pktfwd "${BOTH[@]}"
