@@ -4,7 +4,6 @@ use std::fmt;
 use std::mem;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
 
 use vfio_pci::Ids;
 
@@ -91,19 +90,9 @@ impl Card {
     /// It is never inlined, so that a profile can leave the model's work out by this name.
     #[inline(never)]
     pub fn step(&self) -> usize {
-        self.advance(None)
-    }
-
-    /// The same, with the time given, by which traffic at a set rate is due.
-    #[inline(never)]
-    pub fn step_at(&self, now: Instant) -> usize {
-        self.advance(Some(now))
-    }
-
-    fn advance(&self, now: Option<Instant>) -> usize {
         let mut device = self.device();
         device.poll_link();
-        device.transmit(usize::MAX) + device.receive(now)
+        device.transmit(usize::MAX) + device.receive()
     }
 
     /// The first half of a step, for at most `packets` from each queue.
@@ -117,7 +106,7 @@ impl Card {
     pub fn step_rx(&self) -> usize {
         let mut device = self.device();
         device.poll_link();
-        device.receive(None)
+        device.receive()
     }
 
     /// How many descriptors of an Rx queue the device may fill now.
@@ -133,11 +122,6 @@ impl Card {
     /// The port's own address.
     pub fn mac(&self) -> [u8; 6] {
         self.device().options.mac()
-    }
-
-    /// Whether frames can pass.
-    pub fn link_is_up(&self) -> bool {
-        self.device().link.is_up()
     }
 
     /// Plugs the cable in, after which the link takes its time to rise, or pulls it out.
@@ -188,11 +172,6 @@ impl Card {
     /// What has passed over the wire.
     pub fn counts(&self) -> Counts {
         self.device().wire.counts
-    }
-
-    /// The same, and starts counting afresh.
-    pub fn take_counts(&self) -> Counts {
-        mem::take(&mut self.device().wire.counts)
     }
 }
 

@@ -5,8 +5,6 @@ mod queue;
 mod rss;
 mod write_back;
 
-use std::time::Instant;
-
 pub(crate) use self::headers::{Headers, packet_type};
 pub(crate) use self::queue::RxQueue;
 pub(crate) use self::rss::Recipes;
@@ -52,7 +50,7 @@ enum Fate {
 
 impl Device {
     /// Gives the number of frames that reached a queue.
-    pub(crate) fn receive(&mut self, now: Option<Instant>) -> usize {
+    pub(crate) fn receive(&mut self) -> usize {
         if self.link.is_training() {
             return 0;
         }
@@ -62,13 +60,13 @@ impl Device {
             let fate = self.accept(&frame, tamper, WhenFull::Drop { copies: 1 });
             self.count(fate, 1);
         }
-        self.receive_generated(now);
+        self.receive_generated();
         (self.wire.counts.delivered - before) as usize
     }
 
-    fn receive_generated(&mut self, now: Option<Instant>) {
+    fn receive_generated(&mut self) {
         let Some(mut generator) = self.wire.generator.take() else { return };
-        if let Some(mut due) = generator.due(now) {
+        if let Some(mut due) = generator.due() {
             let mut failures = 0;
             while due > 0 {
                 // Once every flow has failed in turn, so will the rest of this step's frames.

@@ -130,9 +130,9 @@ impl Generator {
     }
 
     /// How many frames should have left by now and have not, if there is a rate.
-    pub(crate) fn due(&mut self, now: Option<Instant>) -> Option<u64> {
+    pub(crate) fn due(&mut self) -> Option<u64> {
         let rate = self.traffic.rate?;
-        let now = now.unwrap_or_else(Instant::now);
+        let now = Instant::now();
         let elapsed = now.saturating_duration_since(*self.start.get_or_insert(now));
         let total = (elapsed.as_nanos() as f64 * rate / 1e9) as u64;
         Some(total.saturating_sub(self.sequence).min(self.left()))
