@@ -197,9 +197,9 @@ async fn allow_any(mut call: Call) -> Result<Value, Error> {
     let _turn = call.turn().await?;
     call.control.state().subsystem(&nqn)?;
     let mut record = call.control.state().records.get(&key::subsystem(&nqn)).cloned();
-    record
-        .iter_mut()
-        .for_each(|record| drop(record.params.insert("allow_any_host".into(), allow.into())));
+    if let Some(record) = &mut record {
+        record.params.insert("allow_any_host".into(), allow.into());
+    }
     call.save([(key::subsystem(&nqn), record)]).await?;
     let mut state = call.control.state();
     let subsystem = state.subsystem(&nqn)?;

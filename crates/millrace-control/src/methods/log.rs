@@ -4,12 +4,13 @@
 //! each is remembered, and the one that was set last applies.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use serde_json::Value;
 use tracing_subscriber::filter::LevelFilter;
 
 use super::{Call, Method, method};
+use crate::control::lock;
 use crate::error::{Error, Kind};
 use crate::logging;
 
@@ -73,7 +74,7 @@ static SETTINGS: Mutex<Settings> = Mutex::new(Settings {
 });
 
 fn settings() -> MutexGuard<'static, Settings> {
-    SETTINGS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&SETTINGS)
 }
 
 fn change(edit: impl FnOnce(&mut Settings)) -> Value {

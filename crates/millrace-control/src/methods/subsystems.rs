@@ -132,11 +132,9 @@ async fn get(mut call: Call) -> Result<Value, Error> {
     };
     let mut listed = Vec::new();
     match only.as_deref() {
-        Some(nqn) if nqn != discovery.as_str() => drop(state.subsystem(nqn).map_err(|error| {
-            Kind::NO_DEVICE.because(
-                error.to_string().trim_start_matches(Kind::PARAMETERS.1).trim_start_matches(": "),
-            )
-        })?),
+        Some(nqn) if nqn != discovery.as_str() => {
+            state.subsystem(nqn).map_err(|error| Kind::NO_DEVICE.because(error.cause()))?;
+        }
         _ => listed.push(common(&state, discovery.as_str(), "Discovery")),
     }
     let mut entries = Vec::from_iter(

@@ -101,11 +101,11 @@ impl Transport {
     }
 }
 
-/// The transport called `trtype`, or why this build has none.
 fn any_fabric(trtype: &str) -> Result<Fabric, String> {
     Fabric::named(trtype).ok_or_else(|| format!("{trtype:?} is neither TCP nor RDMA"))
 }
 
+/// The transport called `trtype`, or why this build has none.
 fn fabric(trtype: &str) -> Result<Fabric, String> {
     match any_fabric(trtype)? {
         Fabric::Rdma if !nvmf_rdma::internal::BUILT => Err(Fabric::RDMA_NOT_BUILT.into()),
