@@ -290,7 +290,8 @@ records! {
 
     /// Something that is configured but could not be opened, and is being retried.
     Missing {
-        /// `disk`, `controller`, `path`, `listener`, `array`, or `metadata` for a disk's store or superblock.
+        /// `disk`, `controller`, `path`, `listener`, `array`, `key`, or `metadata` for a disk's store or
+        /// superblock.
         kind: String,
         name: String,
         reason: String,

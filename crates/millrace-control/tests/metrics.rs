@@ -164,7 +164,7 @@ async fn a_disk_that_is_missing_at_start_is_reported() {
     let rig = Rig::start(options()).await;
     let disk = format!("file:{}?size=1M", file.display());
     rig.call("millrace_disk_create", json!({"name": "a", "disk": disk})).await;
-    rig.expect(&[r#"missing_objects{kind="disk"} 0"#]).await;
+    rig.expect(&[r#"missing_objects{kind="disk"} 0"#, r#"missing_objects{kind="key"} 0"#]).await;
     rig.control.shutdown().await.unwrap();
     std::fs::remove_file(file).unwrap();
     Rig::start(options())

@@ -14,6 +14,10 @@ use crate::status::{Disk, Latency, Operation, Reactor, Status, Subsystem, Traffi
 type Labels<'a> = &'a [(&'static str, &'a str)];
 
 pub(super) fn encode(status: &Status) -> prometheus::Result<String> {
+    TextEncoder::new().encode_to_string(&of(status))
+}
+
+pub(crate) fn of(status: &Status) -> Vec<MetricFamily> {
     let mut families = Families::default();
     families.target(status);
     for (index, reactor) in status.reactors.iter().enumerate() {
@@ -23,7 +27,7 @@ pub(super) fn encode(status: &Status) -> prometheus::Result<String> {
     status.arrays.iter().for_each(|array| families.array(array));
     status.stores.iter().for_each(|store| families.store(store));
     status.subsystems.iter().for_each(|subsystem| families.subsystem(subsystem));
-    TextEncoder::new().encode_to_string(&Vec::from_iter(families.0.into_values()))
+    families.0.into_values().collect()
 }
 
 fn seconds(nanos: u64) -> f64 {
@@ -56,7 +60,7 @@ impl Families {
         let help = "The age of the oldest I/O command in flight.";
         self.gauge("oldest_command_age_seconds", help, &[], seconds(oldest));
 
-        let kinds = ["disk", "controller", "path", "listener", "array", "metadata"];
+        let kinds = ["disk", "controller", "path", "listener", "array", "metadata", "key"];
         let mut missing = BTreeMap::from(kinds.map(|kind| (kind, 0)));
         // Two subsystems may miss one listener, and a series may not be repeated.
         let objects = status.missing.iter().map(|own| (own.kind.as_str(), own.name.as_str()));
