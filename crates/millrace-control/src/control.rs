@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::error::{Error, Kind};
+use crate::kind::{AddedKind, DiskKind};
 use crate::methods::{self, DEADLINE, Origin};
 use crate::record::Edit;
 use crate::start::Startup;
@@ -32,6 +33,7 @@ pub struct Options {
     pub(crate) wait_for_rpc: bool,
     pub(crate) advertised: Option<IpAddr>,
     pub(crate) max_connections: Option<usize>,
+    pub(crate) kinds: Vec<AddedKind>,
     /// Opens no disk and no socket, to find a configuration's mistakes.
     pub(crate) dry_run: bool,
 }
@@ -60,6 +62,12 @@ impl Options {
     /// See [`Target::set_max_connections`].
     pub fn max_connections(self, limit: usize) -> Self {
         Self { max_connections: Some(limit), ..self }
+    }
+
+    /// Adds the methods of a kind of disk. [`Control::start`] fails if their names will not do.
+    pub fn disk_kind(mut self, kind: impl DiskKind) -> Self {
+        self.kinds.push(AddedKind::new(kind));
+        self
     }
 }
 
@@ -102,7 +110,8 @@ pub fn find_disk(control: &Control, name: &str) -> Option<Disk> {
 
 impl Control {
     /// A target on `runtime`'s reactors, which serves nothing until [`start`](Self::start).
-    pub fn new(runtime: Arc<Runtime>, options: &Options) -> Self {
+    pub fn new(runtime: impl Into<Arc<Runtime>>, options: &Options) -> Self {
+        let runtime = runtime.into();
         let target = Target::new(runtime.reactors());
         options.max_connections.into_iter().for_each(|limit| target.set_max_connections(limit));
         Self(Arc::new(Shared {
@@ -122,7 +131,7 @@ impl Control {
     ///
     /// A call that fails changes nothing. One whose future is dropped goes on to its end.
     pub async fn call(&self, method: &str, params: Value) -> Result<Value, Error> {
-        let method = methods::find(method)?;
+        let method = methods::find(&self.0.options, method)?;
         method.check_stage(self.stage())?;
         let running = tokio::spawn(method.run(self, params, Origin::Rpc));
         match tokio::time::timeout(DEADLINE + SAVE_GRACE, running).await {
@@ -134,8 +143,8 @@ impl Control {
         }
     }
 
-    /// The disks that are open, in the order in which they were made. Those beneath an array or a
-    /// volume store are [claimed](Disk::claimed_by).
+    /// The disks that are open, in the order in which they were made. Those that another disk or
+    /// a volume store is built on are [claimed](Disk::claimed_by).
     pub fn disks(&self) -> Vec<Disk> {
         self.state()
             .disks_in_order()

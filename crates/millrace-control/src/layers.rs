@@ -1,4 +1,4 @@
-//! Arrays and volume stores: the disks that are built on other disks.
+//! Arrays, volume stores and custom disks: those that are built on other disks.
 //!
 //! A store, or an array with a superblock, is described by its disks alone. The records only *mark*
 //! those disks, as calls of `bdev_examine`, so replaying them can never create anything. An array
@@ -6,6 +6,7 @@
 
 mod array;
 mod assemble;
+mod custom;
 mod examine;
 mod guards;
 mod jobs;
@@ -22,6 +23,7 @@ use uuid::Uuid;
 
 pub(crate) use self::array::{ArrayEntry, Pacing, Wait};
 pub(crate) use self::assemble::assemble;
+pub(crate) use self::custom::{Base, CustomEntry, Opened, Plan};
 pub(crate) use self::guards::{check_blank, probe};
 pub(crate) use self::jobs::{Busy, Hold, Subject};
 pub(crate) use self::recipe::Recipe;
@@ -45,6 +47,7 @@ pub(crate) struct Layers {
     /// By the disk that each is on.
     pub(crate) stores: BTreeMap<String, Store>,
     pub(crate) arrays: BTreeMap<String, ArrayEntry>,
+    pub(crate) custom: BTreeMap<String, CustomEntry>,
     pub(crate) pacing: Pacing,
     pub(crate) busy: Busy,
     /// In a dry run, the arrays with superblocks that would have been made.
@@ -118,6 +121,18 @@ impl Layers {
         let names_it = |recipe: &Recipe| recipe.names().any(|name| name == disk);
         let mut arrays = self.arrays.iter();
         arrays.find(|(_, entry)| entry.recipe.as_ref().is_some_and(names_it)).map(|(name, _)| name)
+    }
+
+    /// The custom disks that count on `disk`, whether or not they are open.
+    pub(crate) fn custom_on<'a>(&'a self, disk: &'a str) -> impl Iterator<Item = &'a String> {
+        let is_on_it = move |entry: &CustomEntry| entry.plan.base_names().any(|name| name == disk);
+        self.custom.iter().filter(move |(_, entry)| is_on_it(entry)).map(|(name, _)| name)
+    }
+
+    /// The array or custom disk that counts on `disk`, in words. It may not have claimed it yet.
+    pub(crate) fn user_of(&self, disk: &str) -> Option<String> {
+        let array = self.array_with(disk).map(|name| format!("array {name:?}"));
+        array.or_else(|| self.custom_on(disk).next().map(|name| format!("disk {name:?}")))
     }
 
     /// The disks that have been found to be members of `name`, and their slots.

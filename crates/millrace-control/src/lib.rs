@@ -1,25 +1,49 @@
 //! The control plane of a target: one table of methods, which SPDK's JSON-RPC, configuration files
 //! and saved state all go through. It runs on tokio, away from the reactors.
 //!
-//! ```
-//! use std::sync::Arc;
+//! # Embedding a target
 //!
+//! A [`Control`] is a whole NVMe-oF target. Start it from a [`Config`], and change it with the
+//! methods that `docs/rpc.md` lists:
+//!
+//! ```
+//! use millrace::reactor::{self, Placement, Runtime};
 //! use millrace_control::{Config, Control, Options};
-//! use reactor_runtime::{Placement, Runtime};
 //! use serde_json::json;
 //!
 //! #[tokio::main(flavor = "current_thread")]
 //! async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//!     let runtime = Runtime::start(&Placement::Unpinned(1), &reactor_runtime::Options::new())?;
-//!     let control = Control::new(Arc::new(runtime), &Options::new());
+//!     let runtime = Runtime::start(&Placement::Unpinned(1), &reactor::Options::new())?;
+//!     let control = Control::new(runtime, &Options::new());
 //!     control.start(&Config::new()).await?;
 //!
-//!     let name = control.call("bdev_malloc_create", json!({"num_blocks": 256, "block_size": 4096})).await?;
-//!     assert_eq!(name, "Malloc0");
-//!     assert_eq!(control.disks()[0].info().size(), 1 << 20);
+//!     let ram = json!({"num_blocks": 256, "block_size": 4096});
+//!     let disk = control.call("bdev_malloc_create", ram).await?;
+//!     assert_eq!(disk, "Malloc0");
+//!
+//!     let nqn = "nqn.2026-12.com.example:one";
+//!     let address = json!({"trtype": "tcp", "traddr": "127.0.0.1", "trsvcid": 0});
+//!     for (method, params) in [
+//!         ("nvmf_create_transport", json!({"trtype": "tcp"})),
+//!         ("nvmf_create_subsystem", json!({"nqn": nqn, "allow_any_host": true})),
+//!         ("nvmf_subsystem_add_ns", json!({"nqn": nqn, "namespace": {"bdev_name": disk}})),
+//!         ("nvmf_subsystem_add_listener", json!({"nqn": nqn, "listen_address": address})),
+//!     ] {
+//!         control.call(method, params).await?;
+//!     }
+//!     // Hosts can connect now.
 //!     Ok(control.shutdown().await?)
 //! }
 //! ```
+//!
+//! [`Options::state_dir`] keeps every change over a restart. An [`RpcServer`] offers the methods to
+//! SPDK's tools and to `tgt rpc`, and a [`MetricsServer`] offers Prometheus's metrics.
+//!
+//! # Disks of your own
+//!
+//! Implement [`Bdev`](bdev_core::Bdev) and [`Channel`](bdev_core::Channel), describe the methods that
+//! make and delete your disk as a [`DiskKind`], and give that to [`Options::disk_kind`].
+//! `examples/stacked_disk.rs` does so for a window on another disk, and serves it.
 
 #![forbid(unsafe_code)]
 
@@ -27,6 +51,7 @@ mod config;
 mod control;
 mod error;
 mod json;
+mod kind;
 mod layers;
 mod logging;
 mod mend;
@@ -44,6 +69,7 @@ mod store;
 pub use config::Config;
 pub use control::{Control, Options};
 pub use error::Error;
+pub use kind::{DiskKind, Opening};
 pub use metrics::MetricsServer;
 pub use rpc::RpcServer;
 pub use start::check;

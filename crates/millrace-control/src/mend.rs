@@ -111,7 +111,7 @@ impl State {
             namespace.presence = Presence::Lost;
         }
         match self.disks.get_mut(name) {
-            Some(entry) if matches!(entry.source, Source::Spelled { .. }) => {
+            Some(entry) if matches!(entry.source, Source::Spelled { .. } | Source::Custom) => {
                 note("disk", name, &mut entry.live, Err(reason.into()))
             }
             _ => drop(self.disks.remove(name)),

@@ -6,6 +6,7 @@
 
 pub(crate) mod ana;
 pub(crate) mod arrays;
+mod custom;
 mod describe;
 pub(crate) mod disks;
 mod examine;
@@ -36,8 +37,9 @@ use tokio::sync::MutexGuard;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
-use crate::control::{Control, Stage};
+use crate::control::{Control, Options, Stage};
 use crate::error::{Error, Kind, nearest};
+use crate::kind::is_added;
 use crate::params::Params;
 use crate::record::{self, Edit, Record};
 
@@ -90,6 +92,7 @@ pub(crate) enum Phase {
 
 pub(crate) type Reply = Pin<Box<dyn Future<Output = Result<Value, Error>> + Send>>;
 
+#[derive(Clone, Copy)]
 pub(crate) struct Method {
     pub(crate) name: &'static str,
     pub(crate) phase: Phase,
@@ -107,15 +110,17 @@ macro_rules! method {
 }
 use method;
 
-fn all() -> impl Iterator<Item = &'static Method> {
-    TABLES.iter().copied().flatten()
+/// Millrace's, and then those that the program has added.
+fn all(options: &Options) -> impl Iterator<Item = Method> {
+    TABLES.iter().copied().flatten().copied().chain(options.kinds.iter().flat_map(custom::methods))
 }
 
-pub(crate) fn find(name: &str) -> Result<&'static Method, Error> {
+pub(crate) fn find(options: &Options, name: &str) -> Result<Method, Error> {
     let current = ALIASES.iter().find(|(old, _)| *old == name).map_or(name, |(_, current)| current);
-    all().find(|method| method.name == current).ok_or_else(|| {
-        let hint = nearest(name, all().map(|method| method.name));
-        Kind::UNKNOWN_METHOD.because(format!("Millrace has no {name:?}{hint}"))
+    all(options).find(|method| method.name == current).ok_or_else(|| {
+        let hint = nearest(name, all(options).map(|method| method.name));
+        let owner = if is_added(name) { "this program" } else { "Millrace" };
+        Kind::UNKNOWN_METHOD.because(format!("{owner} has no {name:?}{hint}"))
     })
 }
 
@@ -126,6 +131,11 @@ impl Method {
         opens(disks::CREATORS)
             || opens(rbd::CREATORS)
             || matches!(self.name, "bdev_nvme_attach_controller" | "bdev_examine")
+    }
+
+    /// Whether it may build a disk on others.
+    pub(crate) fn stacks(&self) -> bool {
+        self.name == "bdev_raid_create" || is_added(self.name)
     }
 
     pub(crate) fn check_stage(&self, stage: Stage) -> Result<(), Error> {

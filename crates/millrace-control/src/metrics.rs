@@ -1,6 +1,6 @@
 //! Prometheus's metrics, over HTTP.
 
-mod families;
+pub(crate) mod families;
 
 use std::convert::Infallible;
 use std::io;

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use nvme_spec::auth::holds_secret;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use crate::control::lock;
 use crate::error::{Error, Kind, nearest};
 
 pub(crate) struct Params {
@@ -73,7 +74,7 @@ impl Params {
         &mut self,
         key: &'static str,
     ) -> Result<Option<T>, Error> {
-        self.known.push(key);
+        self.accept(&[key]);
         let wrong = |cause| self.malformed(format!("\"{}{key}\": {cause}", self.path));
         self.get(key).map(|value| T::deserialize(value).map_err(wrong)).transpose()
     }
@@ -128,7 +129,7 @@ impl Params {
 
     /// Accepts settings of parts that Millrace does not have.
     pub(crate) fn tuning(&mut self, keys: &[&'static str]) {
-        self.known.extend(keys);
+        self.accept(keys);
         let set: Vec<_> = keys
             .iter()
             .filter(|key| self.get(key).is_some_and(is_set))
@@ -148,7 +149,7 @@ impl Params {
 
     /// Fails if any of `keys` asks for `feature`, which it would be unsafe to ignore.
     pub(crate) fn refuse(&mut self, keys: &[&'static str], feature: &str) -> Result<(), Error> {
-        self.known.extend(keys);
+        self.accept(keys);
         match keys.iter().find(|key| self.get(key).is_some_and(is_set)) {
             Some(key) => Err(self.invalid(key, format!("Millrace does not support {feature}"))),
             None => Ok(()),
@@ -181,6 +182,13 @@ impl Params {
         Ok(())
     }
 
+    /// The fields that nothing has asked for.
+    pub(crate) fn rest(&self) -> Map<String, Value> {
+        let mut rest = self.fields();
+        rest.retain(|key, _| !self.known.contains(&key.as_str()));
+        rest
+    }
+
     /// Replaces a field, so that the call means the same when it is replayed.
     pub(crate) fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.fields.get_or_insert_default().insert(key.into(), value.into());
@@ -207,6 +215,10 @@ impl Params {
         Kind(code, "spdk_json_decode_object failed").because(cause)
     }
 
+    fn accept(&mut self, keys: &[&'static str]) {
+        self.known.extend(keys);
+    }
+
     fn get(&self, key: &str) -> Option<&Value> {
         self.fields.as_ref()?.get(key).filter(|value| !value.is_null())
     }
@@ -219,7 +231,7 @@ impl Params {
         /// Callers choose the names, so the memory of them is bounded.
         const MOST: usize = 1024;
         static REPORTED: Mutex<BTreeSet<(&str, String)>> = Mutex::new(BTreeSet::new());
-        let mut reported = REPORTED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reported = lock(&REPORTED);
         self.ignored.retain(|key| {
             key.len() < 64 && reported.len() < MOST && reported.insert((self.method, key.clone()))
         });

@@ -21,7 +21,8 @@ pub(crate) struct Record {
     pub(crate) params: Map<String, Value>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) pin: Option<Pin>,
-    /// For an array without a superblock that has formed, the UUID of each member that has a lasting one.
+    /// For an array without a superblock that has formed, and for a custom disk, the UUID of each disk
+    /// beneath it that has a lasting one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) members: Vec<Option<Uuid>>,
 }
@@ -49,17 +50,28 @@ impl Pin {
         Self { uuid: disk.identity().uuid, backing, block_size: disk.info().block_size }
     }
 
+    /// The UUID to open the disk under, unless that is the backing's own. One that is given replaces
+    /// the NGUID too, and a remote namespace has one of its own.
+    pub(crate) fn given_uuid(self) -> Option<Uuid> {
+        (self.backing != Some(self.uuid)).then_some(self.uuid)
+    }
+
     /// Why `disk` is not what was pinned, if it is not.
-    pub(crate) fn check(&self, disk: &Disk) -> Result<(), String> {
+    pub(crate) fn difference(&self, disk: &Disk) -> Option<String> {
         let now = Self::of(disk);
-        let fault = if now.block_size != self.block_size {
-            format!("its block size is now {}, not {}", now.block_size, self.block_size)
+        if now.block_size != self.block_size {
+            Some(format!("its block size is now {}, not {}", now.block_size, self.block_size))
         } else if self.backing.is_some() && now.backing != self.backing {
-            "another file, device or namespace is now in its place".into()
+            Some("another file, device or namespace is now in its place".into())
         } else {
-            return Ok(());
-        };
-        Err(format!("{fault}; if that is intended, call millrace_disk_accept"))
+            None
+        }
+    }
+
+    /// Fails with the [`difference`](Self::difference), and the way to accept it.
+    pub(crate) fn check(&self, disk: &Disk) -> Result<(), String> {
+        let refusal = |fault| format!("{fault}; if that is intended, call millrace_disk_accept");
+        self.difference(disk).map(refusal).map_or(Ok(()), Err)
     }
 }
 

@@ -62,7 +62,7 @@ impl Service for Control {
             return Control::call(self, method, params).await;
         }
         // In a task of its own it would wake the program, which could exit before this one replied.
-        let method = methods::find(method)?;
+        let method = methods::find(&self.0.options, method)?;
         method.check_stage(self.stage())?;
         method.run(self, params, Origin::Rpc).await
     }
@@ -80,8 +80,8 @@ impl RpcServer {
     /// # Errors
     ///
     /// If the path is in use, is another user's, or is not a socket. What is there is left alone.
-    pub fn bind(path: &Path) -> io::Result<Self> {
-        Socket::bind(path).map(|socket| Self { socket })
+    pub fn bind(path: impl AsRef<Path>) -> io::Result<Self> {
+        Socket::bind(path.as_ref()).map(|socket| Self { socket })
     }
 
     /// Listens at `/var/tmp/spdk.sock`, or if that cannot be had at a private [path](Self::path).

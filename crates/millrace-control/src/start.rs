@@ -11,6 +11,7 @@ use serde_json::Value;
 use crate::config::Config;
 use crate::control::{Control, Options, Stage, lock};
 use crate::error::{Error, Kind};
+use crate::kind::{check_names, is_added};
 use crate::mend;
 use crate::methods::{self, Method, Origin, Phase};
 use crate::record::Record;
@@ -28,7 +29,7 @@ pub(crate) struct Startup {
 }
 
 struct Step {
-    method: &'static Method,
+    method: Method,
     params: Value,
     origin: Origin,
     place: String,
@@ -43,9 +44,7 @@ impl Step {
             (Phase::Startup | Phase::Any, _) => 0,
             (_, "nvmf_subsystem_add_listener" | "nvmf_subsystem_remove_listener") => 3,
             (_, "nvmf_subsystem_listener_set_ana_state") => 3,
-            (_, name) if is_saved && (self.method.brings_disks() || name == "bdev_raid_create") => {
-                1
-            }
+            _ if is_saved && (self.method.brings_disks() || self.method.stacks()) => 1,
             _ => 2,
         }
     }
@@ -53,13 +52,15 @@ impl Step {
     /// The disks whose first bytes will be a host's, and so must not be taken for metadata.
     fn spared(&self) -> Vec<String> {
         let params = &self.params;
+        let bases = params["base_bdevs"].as_array().map_or(&[][..], Vec::as_slice);
         let names = match self.method.name {
             "nvmf_subsystem_add_ns" => std::slice::from_ref(&params["namespace"]["bdev_name"]),
             "bdev_raid_create"
                 if params["superblock"] != true && params["raid_level"] != "parity" =>
             {
-                params["base_bdevs"].as_array().map_or(&[][..], Vec::as_slice)
+                bases
             }
+            name if is_added(name) => bases,
             _ => &[],
         };
         names.iter().filter_map(|name| Some(name.as_str()?.into())).collect()
@@ -72,10 +73,10 @@ impl Step {
 }
 
 /// The steps in the order in which they run, and the entries that name no method.
-fn steps_of(config: &Config) -> (Vec<Step>, Vec<Error>) {
+fn steps_of(config: &Config, options: &Options) -> (Vec<Step>, Vec<Error>) {
     let (mut steps, mut errors) = (Vec::new(), Vec::new());
     for entry in &config.calls {
-        match methods::find(&entry.method) {
+        match methods::find(options, &entry.method) {
             // Starting is what reads the file, so it neither waits for that nor does it again.
             Ok(method) if matches!(method.name, "framework_start_init" | "framework_wait_init") => {
             }
@@ -99,18 +100,27 @@ fn steps_of(config: &Config) -> (Vec<Step>, Vec<Error>) {
     (steps, errors)
 }
 
-/// Finds the mistakes in `config` that show without opening a disk or a socket.
-pub async fn check(config: &Config) -> Vec<Error> {
+/// Finds the mistakes in `config` that show without opening a disk or a socket. It knows the
+/// [kinds of disk](Options::disk_kind) in `options`, and leaves their state directory alone.
+pub async fn check(config: &Config, options: &Options) -> Vec<Error> {
+    if let Err(error) = check_names(&options.kinds) {
+        return vec![error];
+    }
     match Runtime::start(&Placement::Unpinned(1), &reactor_runtime::Options::new()) {
-        Ok(runtime) => dry_run(Arc::new(runtime), config).await.1,
+        Ok(runtime) => dry_run(Arc::new(runtime), config, options).await.1,
         Err(error) => vec![Kind::INTERNAL.because(error)],
     }
 }
 
 /// The records that `config` would make, and its mistakes.
-async fn dry_run(runtime: Arc<Runtime>, config: &Config) -> (Vec<(Key, Record)>, Vec<Error>) {
-    let control = Control::new(runtime, &Options { dry_run: true, ..Options::new() });
-    let (steps, mut errors) = steps_of(config);
+async fn dry_run(
+    runtime: Arc<Runtime>,
+    config: &Config,
+    options: &Options,
+) -> (Vec<(Key, Record)>, Vec<Error>) {
+    let options = Options { dry_run: true, kinds: options.kinds.clone(), ..Options::new() };
+    let control = Control::new(runtime, &options);
+    let (steps, mut errors) = steps_of(config, &options);
     control.state().layers.spared = steps.iter().flat_map(Step::spared).collect();
     for step in steps {
         errors.extend(step.run(&control).await.err());
@@ -133,6 +143,7 @@ impl Control {
     /// Whatever in the saved state cannot be opened is reported and retried, while the rest is served.
     /// Call this once, and after a failure call [`shutdown`](Self::shutdown).
     pub async fn start(&self, config: &Config) -> Result<(), Error> {
+        check_names(&self.0.options.kinds)?;
         let mut startup = Startup { steps: Vec::new(), new_store: None };
         let mut restored = false;
         if let Some(dir) = self.0.options.state_dir.clone() {
@@ -155,7 +166,7 @@ impl Control {
         }
         if !restored {
             let errors;
-            (startup.steps, errors) = steps_of(config);
+            (startup.steps, errors) = steps_of(config, &self.0.options);
             errors.into_iter().next().map_or(Ok(()), Err)?;
         }
         let settings = startup.steps.partition_point(|step| step.rank() == 0);
@@ -214,7 +225,7 @@ impl Control {
             if !brings_disks && !is_settled {
                 settle(false).await;
             }
-            is_settled = !brings_disks && step.method.name != "bdev_raid_create";
+            is_settled = !brings_disks && !step.method.stacks();
             step.run(self).await?;
             if last == Some(index) {
                 settle(true).await;
@@ -228,18 +239,21 @@ impl Control {
     fn load(&self, dir: &Path, saved: BTreeMap<Key, Value>) -> Result<Vec<Step>, Error> {
         let place =
             |key: &Key| format!("the state in {dir:?}, at {}", key.join(" ").escape_debug());
-        let unreadable = |key: &Key, cause: &dyn std::fmt::Display| {
-            Kind::INVALID
-                .because(format!("{cause}; a later release of Millrace may have written it"))
-                .at(&place(key))
+        let unreadable = |key: &Key, cause: &dyn std::fmt::Display, writer: &str| {
+            let remedy = format!("It was left as it is; run the {writer} that wrote it");
+            Kind::INVALID.because(format!("{cause}. {remedy}")).at(&place(key))
         };
         let mut state = self.state();
         for (key, value) in saved {
-            let record = serde_json::from_value(value).map_err(|cause| unreadable(&key, &cause))?;
+            let record = serde_json::from_value(value)
+                .map_err(|cause| unreadable(&key, &cause, "newer release"))?;
             state.records.apply([(key, Some(record))]);
         }
         let step = |(key, record): (&Key, &Record)| {
-            let method = methods::find(&record.method).map_err(|cause| unreadable(key, &cause))?;
+            let method = methods::find(&self.0.options, &record.method).map_err(|_| {
+                let writer = if is_added(&record.method) { "program" } else { "newer release" };
+                unreadable(key, &format_args!("there is no method {:?}", record.method), writer)
+            })?;
             Ok(Step {
                 method,
                 params: record.params.clone().into(),
@@ -258,7 +272,7 @@ impl Control {
         if config.calls.is_empty() {
             return Ok(());
         }
-        let (asked, mistakes) = dry_run(self.0.runtime.clone(), config).await;
+        let (asked, mistakes) = dry_run(self.0.runtime.clone(), config, &self.0.options).await;
         let mut differences = Vec::from_iter(
             mistakes.iter().map(|mistake| format!("the configuration has a mistake: {mistake}")),
         );

@@ -71,6 +71,8 @@ pub(crate) enum Source {
     Volume {
         base: String,
     },
+    /// Of a kind that the program has added.
+    Custom,
 }
 
 /// SPDK's modules, each of which deletes only its own disks.
@@ -84,6 +86,7 @@ pub(crate) enum Product {
     Rbd,
     Array,
     Volume,
+    Custom,
 }
 
 impl Source {
@@ -93,6 +96,7 @@ impl Source {
             Self::Namespace { .. } => Product::Nvme,
             Self::Array => Product::Array,
             Self::Volume { .. } => Product::Volume,
+            Self::Custom => Product::Custom,
         }
     }
 }
@@ -180,6 +184,11 @@ impl State {
                 format!("there is no disk {name:?}{hint}")
             }))
         })
+    }
+
+    /// Whether a disk or an array has this name, even one that is missing.
+    pub(crate) fn is_taken(&self, name: &str) -> bool {
+        self.disks.contains_key(name) || self.layers.arrays.contains_key(name)
     }
 
     /// The disk with exactly this name, if it is open.

@@ -23,7 +23,7 @@ async fn start(name: &str, dir: &Path, edit: impl Fn(String) -> String) -> Contr
     let text = text.replace("\"4420\"", "0").replace("\"nvmet.img\"", &json!(image).to_string());
     let text = text.replace("\"pool-", &format!("\"{}/pool-", dir.display()));
     fs::write(dir.join(name), edit(text)).unwrap();
-    assert_eq!(check(&Config::read(dir.join(name)).unwrap()).await, [], "{name}");
+    assert_eq!(check(&Config::read(dir.join(name)).unwrap(), &Options::new()).await, [], "{name}");
 
     fs::File::create(image).unwrap().set_len(1 << 20).unwrap();
     let control = control();
@@ -53,7 +53,8 @@ async fn every_example_passes_the_check_and_starts() {
 
 #[tokio::test]
 async fn the_rdma_example_passes_the_check_or_says_how_to_build_for_it() {
-    let findings = check(&Config::read(Path::new(EXAMPLES).join("rdma.json")).unwrap()).await;
+    let findings =
+        check(&Config::read(Path::new(EXAMPLES).join("rdma.json")).unwrap(), &Options::new()).await;
     match nvmf_rdma::internal::BUILT {
         true => assert_eq!(findings, []),
         false => assert!(findings[0].to_string().contains("--features rdma"), "{findings:?}"),
@@ -84,7 +85,7 @@ fn the_reply_to_a_kill_survives_a_program_that_exits_at_once() {
     let batch = json!([kill, {"id": 2, "method": "spdk_get_version"}]);
     for (request, result) in [(kill, "/result"), (batch, "/1/result")] {
         let dir = tempfile::tempdir().unwrap();
-        let server = RpcServer::bind(&dir.path().join("rpc.sock")).unwrap();
+        let server = RpcServer::bind(dir.path().join("rpc.sock")).unwrap();
         let mut stream = UnixStream::connect(server.path()).unwrap();
         stream.write_all(request.to_string().as_bytes()).unwrap();
 

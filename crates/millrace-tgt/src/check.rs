@@ -4,16 +4,17 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::bail;
-use millrace_control::Config;
 use millrace_control::internal::logging::printable;
 use millrace_control::internal::outline;
+use millrace_control::{Config, Options};
 
 use crate::client::print;
 use crate::words::count;
 
 pub(crate) async fn run(file: &Path) -> anyhow::Result<()> {
     let config = Config::read(file)?;
-    let (name, mistakes) = (file.to_string_lossy(), millrace_control::check(&config).await);
+    let (name, mistakes) =
+        (file.to_string_lossy(), millrace_control::check(&config, &Options::new()).await);
     if !mistakes.is_empty() {
         for mistake in &mistakes {
             let _ = writeln!(io::stderr(), "{}", printable(&mistake.to_string()));

@@ -96,8 +96,8 @@ impl ArrayEntry {
 }
 
 impl State {
-    /// Refuses a name for a new array that is, or may become, a disk's.
-    pub(crate) fn check_array_name(&self, name: &str) -> Result<(), Error> {
+    /// Refuses a name for a new array or custom disk that is, or may become, another's.
+    pub(crate) fn check_layer_name(&self, name: &str) -> Result<(), Error> {
         if self.layers.arrays.contains_key(name) || self.layers.pretended.contains(name) {
             Err(Kind::EXISTS.because(format!("array {name:?} already exists")))
         } else if self.disks.contains_key(name) || self.could_be_remote(name) {

@@ -140,7 +140,7 @@ impl State {
         let taken =
             || format!("disk {disk:?} is a member of an array whose name, {name:?}, is taken");
         if !self.layers.arrays.contains_key(&name) {
-            self.check_array_name(&name).map_err(|_| taken())?;
+            self.check_layer_name(&name).map_err(|_| taken())?;
             let live = Err(Wait::new(format!("array {name:?} is being assembled")));
             let (serial, uuid) = (self.next_serial(), Some(uuid));
             let entry =

@@ -37,11 +37,13 @@ pub(crate) async fn check_blank(control: &Control, disk: &Disk) -> Result<(), Er
 }
 
 impl State {
-    /// `disk`, and those beneath it with only arrays without a superblock in between. Nothing on
-    /// those says that they belong to it, or in which order.
+    /// `disk`, and those beneath it with only custom disks and arrays without a superblock in between.
+    /// Nothing on those need say that they belong to it, or in which order.
     pub(crate) fn laid_bare(&self, disk: &Disk) -> Vec<Disk> {
         let recipe = self.layers.arrays.get(disk.name()).and_then(|entry| entry.recipe.as_ref());
+        let custom = self.layers.custom.get(disk.name()).into_iter();
         let members = recipe.into_iter().flat_map(|recipe| recipe.names());
+        let members = members.chain(custom.flat_map(|entry| entry.plan.base_names()));
         let members = members.flat_map(|name| self.live_disk(name, Kind::NO_DEVICE));
         [disk.clone()].into_iter().chain(members.flat_map(|own| self.laid_bare(&own))).collect()
     }
@@ -68,8 +70,8 @@ impl State {
         self.records.get(&key::mark(disk)).is_some()
     }
 
-    /// Whether `disk` is examined when it appears, unless it is to be served. Volumes and other
-    /// targets' namespaces are likely to hold somebody else's bytes, so they are not.
+    /// Whether `disk` is examined when it appears, unless it is to be served. Volumes, custom disks
+    /// and other targets' namespaces are likely to hold somebody else's bytes, so they are not.
     pub(crate) fn is_examined_unasked(&self, disk: &str) -> bool {
         use spelling::Kind::{BlockDevice, Drive, File};
         let is_local = self.disks.get(disk).is_some_and(|entry| match &entry.source {
@@ -82,7 +84,7 @@ impl State {
                 self.controllers.get(controller).is_some_and(|own| own.drive().is_some())
             }
             Source::Array => true,
-            Source::Volume { .. } => false,
+            Source::Volume { .. } | Source::Custom => false,
         });
         is_local && !self.layers.manual
     }
@@ -109,7 +111,7 @@ impl State {
 
     /// Refuses to put `disk` to a new use while anything has it, or is waiting to.
     pub(crate) fn check_unused(&self, disk: &Disk) -> Result<(), Error> {
-        let waiting = || self.layers.array_with(disk.name()).map(|name| format!("array {name:?}"));
+        let waiting = || self.layers.user_of(disk.name());
         let served = || self.exports.get(disk.name()).map(|(nqn, _)| format!("subsystem {nqn:?}"));
         match disk.claimed_by().or_else(waiting).or_else(served) {
             Some(user) => {
@@ -122,8 +124,8 @@ impl State {
 
     /// Why hosts must not be given `disk`, though nothing may have claimed it.
     pub(crate) fn reservation(&self, disk: &str) -> Option<String> {
-        match (self.layers.array_with(disk), self.layers.findings.get(disk)) {
-            (Some(array), _) => Some(format!("disk {disk:?} is in use by array {array:?}")),
+        match (self.layers.user_of(disk), self.layers.findings.get(disk)) {
+            (Some(user), _) => Some(format!("disk {disk:?} is in use by {user}")),
             (_, Some(Finding::Trouble { reason, .. })) => Some(reason.clone()),
             _ => self.is_marked(disk).then(|| format!("disk {disk:?} is in use by a volume store")),
         }

@@ -1,5 +1,5 @@
-//! Examining and assembling in the background. Each job reads its disks without the turn, so one
-//! that does not answer holds up nothing else, and takes the turn only to apply what it has found.
+//! Examining, assembling and opening in the background. Each job reads its disks without the turn, so
+//! one that does not answer holds up nothing else, and takes the turn only to apply what it has found.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -9,7 +9,7 @@ use tokio::sync::MutexGuard;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-use super::{Finding, assemble, examine};
+use super::{Finding, assemble, custom, examine};
 use crate::control::{Control, Stage, lock};
 use crate::state::State;
 
@@ -87,7 +87,7 @@ impl State {
             _ => self.open_disk(name).is_some_and(|disk| {
                 !disk.is_removed()
                     && disk.claimed_by().is_none()
-                    && self.layers.array_with(name).is_none()
+                    && self.layers.user_of(name).is_none()
             }),
         };
         self.layers.offered.iter().chain(self.records.marked()).filter(is_due).cloned().collect()
@@ -128,6 +128,12 @@ impl Control {
         }
         // The rest were put to use before their turn came.
         state.layers.offered.retain(|name| busy.has(&Subject::Disk(name.clone())));
+        for name in state.custom_to_open() {
+            if let Some(hold) = busy.hold(Subject::Disk(name.clone())) {
+                let serial = state.disks[&name].serial;
+                jobs.push(tokio::spawn(custom::reopen(self.clone(), name, serial, hold)));
+            }
+        }
         for name in state.arrays_to_tend().into_iter().filter(|_| !busy.expects_findings()) {
             if let Some(hold) = busy.hold(Subject::Array(name.clone())) {
                 jobs.push(tokio::spawn(assemble::tend(self.clone(), name, hold)));

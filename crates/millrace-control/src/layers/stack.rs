@@ -17,6 +17,7 @@ impl State {
             Some(Source::Array) => {
                 self.layers.arrays.get(name).map_or(Vec::new(), |own| own.seated())
             }
+            Some(Source::Custom) => self.layers.custom[name].plan.base_names().cloned().collect(),
             _ => Vec::new(),
         }
     }
@@ -30,6 +31,12 @@ impl State {
             }
         }
         all
+    }
+
+    /// How many custom disks `name` is, or rests on.
+    pub(crate) fn custom_depth(&self, name: &str) -> usize {
+        let all = self.beneath(name).into_iter().chain([name.into()]);
+        all.filter(|disk| self.layers.custom.contains_key(disk)).count()
     }
 
     /// Whether `name` loses its contents when the process ends.
@@ -78,6 +85,7 @@ impl State {
                 }
             }
         }
+        self.explain_custom();
         let waiting = self.layers.arrays.iter().filter(|(_, entry)| entry.live.is_err());
         for (name, recipe) in
             Vec::from_iter(waiting.map(|(name, own)| (name.clone(), own.recipe.clone())))
@@ -100,6 +108,7 @@ impl State {
     /// The layers' part in [losing](Self::lose_disk) a disk, while it still has its entry.
     pub(crate) fn lose_layers(&mut self, name: &str) {
         self.layers.forget(name);
+        self.lose_custom_on(name);
         if let Some(store) = self.layers.stores.remove(name) {
             tracing::warn!(
                 store = store.info().name,

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::volumes::Census;
-use super::{Call, Method, arrays, method, qos, rbd, remote};
+use super::{Call, Method, arrays, custom, method, qos, rbd, remote};
 use crate::error::{Error, Kind};
 use crate::state::{DiskEntry, NamespaceEntry, Product, Source, State};
 
@@ -74,7 +74,7 @@ fn describe(
     let lacking = "reset nvme_admin nvme_io nvme_io_md zcopy get_zone_info zone_management zone_append abort \
                    seek_hole seek_data copy nvme_iov_md nvme_nssr write_uncorrectable";
     lacking.split(' ').for_each(|name| io_types[name] = false.into());
-    let claimed = disk.claimed_by().is_some() || state.layers.array_with(disk.name()).is_some();
+    let claimed = disk.claimed_by().is_some() || state.layers.user_of(disk.name()).is_some();
     let mut described = json!({
         "name": disk.name(),
         "aliases": [uuid],
@@ -87,6 +87,7 @@ fn describe(
             Product::Rbd => "Ceph Rbd Disk",
             Product::Array => "Raid Volume",
             Product::Volume => "Logical Volume",
+            Product::Custom => "Custom disk",
         },
         "block_size": info.block_size,
         "num_blocks": info.blocks,
@@ -132,6 +133,7 @@ fn driver_specific(state: &State, source: &Source, disk: &Disk) -> Value {
             return json!({"raid": entry.map(|entry| arrays::describe(state, name, entry))});
         }
         Source::Volume { .. } => return json!({}),
+        Source::Custom => return custom::driver_specific(state, disk.name()),
         Source::Spelled { spec, product } => (spec, product),
     };
     let filename = millrace::internal::path(spec).map(|path| path.to_string_lossy());
@@ -151,8 +153,7 @@ fn driver_specific(state: &State, source: &Source, disk: &Disk) -> Value {
 
 /// The identifiers that hosts see, as far as they are known.
 pub(super) fn identifiers(state: &State, entry: &NamespaceEntry) -> Map<String, Value> {
-    let own =
-        state.disks.get(&entry.disk).and_then(|disk| disk.live.as_ref().ok()).map(Disk::identity);
+    let own = state.open_disk(&entry.disk).map(Disk::identity);
     let given = entry.identifiers;
     let nguid = given.nguid.or(own.map(|identity| identity.nguid));
     let all = [

@@ -46,13 +46,8 @@ pub(super) fn check_name(call: &Call, name: String) -> Result<String, Error> {
     }
 }
 
-/// The options of a spelling that all of SPDK's methods share.
-fn common_options(call: &mut Call, block_size: Option<u32>) -> Result<Vec<String>, Error> {
-    options_with(call, block_size, "readonly")
-}
-
-/// The same, for a method that has its own name for the last.
-pub(super) fn options_with(
+/// The options of a spelling that all of SPDK's methods share. Their names for the last differ.
+pub(super) fn common_options(
     call: &mut Call,
     block_size: Option<u32>,
     read_only: &'static str,
@@ -71,7 +66,7 @@ async fn create_in_memory(mut call: Call, product: Product) -> Result<Value, Err
     };
     let (blocks, block_size): (u64, u32) =
         (call.params.required("num_blocks")?, call.params.required("block_size")?);
-    let options = common_options(&mut call, Some(block_size))?;
+    let options = common_options(&mut call, Some(block_size), "readonly")?;
     call.params.refuse(&["md_size"], "metadata")?;
     call.params.refuse(&["dif_type"], "protection information")?;
     call.params.tuning(&[
@@ -91,7 +86,7 @@ async fn create_in_memory(mut call: Call, product: Product) -> Result<Value, Err
     let (name, number) = name.map_or_else(|| free_name(&control), |name| (name, None));
     let scheme = if product == Product::Malloc { "malloc" } else { "null" };
     let spelling = format!("{scheme}:{size}?{}", options.join("&"));
-    create(call, name, &spelling, Some(product)).await.inspect_err(|_| {
+    create(call, name, &spelling, Some(product), None).await.inspect_err(|_| {
         // Scripts count on the numbers, so a failure gives its own back unless a later one is taken.
         let mut state = control.state();
         if let Some(number) = number.filter(|number| number + 1 == state.next_malloc) {
@@ -106,7 +101,7 @@ fn free_name(control: &Control) -> (String, Option<u64>) {
     loop {
         let name = format!("Malloc{}", state.next_malloc);
         state.next_malloc += 1;
-        if !state.disks.contains_key(&name) && !state.layers.arrays.contains_key(&name) {
+        if !state.is_taken(&name) {
             return (name, Some(state.next_malloc - 1));
         }
     }
@@ -116,7 +111,7 @@ async fn create_on_file(mut call: Call, product: Product) -> Result<Value, Error
     let (name, filename): (String, String) =
         (call.params.required("name")?, call.params.required("filename")?);
     let block_size = call.params.nonzero("block_size")?;
-    let mut options = common_options(&mut call, block_size)?;
+    let mut options = common_options(&mut call, block_size, "readonly")?;
     options.extend(call.params.flag("shared")?.then(|| "shared".into()));
     // A `uring` disk takes the reactor's best engine, so that it works where io_uring is forbidden.
     options.extend((product == Product::Aio).then(|| "engine=aio".into()));
@@ -125,7 +120,7 @@ async fn create_on_file(mut call: Call, product: Product) -> Result<Value, Error
     let path =
         spelling::absolute(&filename).map_err(|cause| call.params.invalid("filename", cause))?;
     call.params.set("filename", path.clone());
-    create(call, name, &format!("file:{path}?{}", options.join("&")), Some(product)).await
+    create(call, name, &format!("file:{path}?{}", options.join("&")), Some(product), None).await
 }
 
 async fn create_spelled(mut call: Call) -> Result<Value, Error> {
@@ -136,20 +131,11 @@ async fn create_spelled(mut call: Call) -> Result<Value, Error> {
     let lasting =
         spelling::lasting(&spec, None).map_err(|cause| call.params.invalid("disk", cause))?;
     call.params.set("disk", lasting);
-    create(call, name, &text, None).await
-}
-
-async fn create(
-    call: Call,
-    name: String,
-    text: &str,
-    product: Option<Product>,
-) -> Result<Value, Error> {
-    create_on(call, name, text, product, None).await
+    create(call, name, &text, None, None).await
 }
 
 /// `basis` is a record that the spelling was made from, which must still be there in the end.
-pub(super) async fn create_on(
+pub(super) async fn create(
     mut call: Call,
     name: String,
     text: &str,
@@ -163,7 +149,7 @@ pub(super) async fn create_on(
     let product = product.unwrap_or_else(|| product_of(&spec));
     let check_free = || {
         let state = call.control.state();
-        if state.disks.contains_key(&name) || state.layers.arrays.contains_key(&name) {
+        if state.is_taken(&name) {
             return Err(Kind::EXISTS.because(format!("disk {name:?} already exists")));
         }
         if let Some((key, _)) =
@@ -253,9 +239,7 @@ async fn open(
     // A drive that is absent fails at once, and one that is there may take seconds to be ready.
     let patience = if spelling::kind(&spec) == spelling::Kind::Drive { DEADLINE } else { patience };
     let opening = control.on_reactor_near(spelling::numa_node(&spec), move || async move {
-        // A UUID that is given replaces the NGUID too, and a remote namespace has one of its own.
-        let uuid = pin.filter(|pin| pin.backing != Some(pin.uuid)).map(|pin| pin.uuid);
-        let disk = spelling::open_as(&spec, &name, uuid).await?;
+        let disk = spelling::open_as(&spec, &name, pin.and_then(Pin::given_uuid)).await?;
         // A disk that no reactor can use should fail here, not at a host's first read.
         disk.channel().map_err(io::Error::other)?;
         pin.map_or(Ok(()), |pin| pin.check(&disk)).map_err(io::Error::other)?;
@@ -270,7 +254,7 @@ async fn open(
     tokio::time::timeout(patience, opening).await.map_err(late)?.map_err(io::Error::other)?
 }
 
-fn open_error(call: &Call, cause: &io::Error) -> Error {
+pub(super) fn open_error(call: &Call, cause: &io::Error) -> Error {
     let kind = match cause.kind() {
         _ if call.method == "bdev_uring_create" => {
             Kind(Kind::INTERNAL.0, "Unable to create URING bdev")

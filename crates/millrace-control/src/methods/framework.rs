@@ -7,7 +7,8 @@ use serde_json::{Map, Value, json};
 use super::{ALIASES, Call, Method, all, describe, method};
 use crate::control::Stage;
 use crate::error::{Error, Kind, nearest};
-use crate::record::Record;
+use crate::kind::is_added;
+use crate::record::{Pin, Record};
 use crate::state::{DiskEntry, Source, State};
 use crate::store::Key;
 
@@ -52,8 +53,8 @@ async fn get_methods(mut call: Call) -> Result<Value, Error> {
     let (current, with_aliases) =
         (call.params.flag("current")?, call.params.flag("include_aliases")?);
     call.params.finish()?;
-    let listed =
-        all().filter(|method| !current || method.check_stage(call.control.stage()).is_ok());
+    let listed = all(&call.control.0.options)
+        .filter(|method| !current || method.check_stage(call.control.stage()).is_ok());
     let mut names = Vec::from_iter(listed.map(|method| method.name));
     let aliases = ALIASES.iter().filter(|(_, name)| with_aliases && names.contains(name));
     names.extend(Vec::from_iter(aliases.map(|(alias, _)| *alias)));
@@ -120,15 +121,18 @@ async fn get_config(mut call: Call) -> Result<Value, Error> {
     });
     // A volume may be older than a member of the array beneath it, which has to come first.
     let rests_on_layers = |key: &Key| {
-        let is_own =
-            |disk: &DiskEntry| !matches!(disk.source, Source::Array | Source::Volume { .. });
+        let is_own = |disk: &DiskEntry| {
+            !matches!(disk.source, Source::Array | Source::Volume { .. } | Source::Custom)
+        };
         !state.disks.get(&key[1]).is_some_and(is_own)
     };
-    records.sort_by_key(|(key, record)| match record.method.as_str() {
-        "bdev_raid_create" | "bdev_examine" => 1,
-        "bdev_set_qos_limit" if rests_on_layers(key) => 2,
-        "nvmf_subsystem_add_listener" => 2,
-        _ => 0,
+    // A custom disk comes after all that is beneath it, and before the arrays and stores on it.
+    records.sort_by_cached_key(|(key, record)| match record.method.as_str() {
+        method if is_added(method) => (1, 2 * state.custom_depth(&key[1])),
+        "bdev_raid_create" | "bdev_examine" => (1, 2 * state.custom_depth(&key[1]) + 1),
+        "bdev_set_qos_limit" if rests_on_layers(key) => (2, 0),
+        "nvmf_subsystem_add_listener" => (2, 0),
+        _ => (0, 0),
     });
     let entry = |(key, record): (&Key, &Record)| json!({"method": record.method, "params": exported(&state, key, record)});
     let mut calls = Vec::from_iter(records.into_iter().map(entry));
@@ -141,6 +145,7 @@ async fn get_config(mut call: Call) -> Result<Value, Error> {
 /// `None` for the settings of sections that Millrace has no part of.
 fn section_of(method: &str) -> Option<&'static str> {
     let prefix = match method.split('_').next()? {
+        _ if is_added(method) => "bdev",
         "framework" => "scheduler",
         "millrace" => "bdev",
         prefix => prefix,
@@ -157,9 +162,15 @@ fn exported(state: &State, key: &Key, record: &Record) -> Map<String, Value> {
             let uuid = state.layers.arrays.get(*name).and_then(|entry| entry.uuid);
             params.extend(uuid.map(|uuid| ("uuid".into(), json!(uuid))));
         }
+        ["disk", name] if is_added(&record.method) => {
+            let live = state.open_disk(name).map(|disk| disk.identity().uuid);
+            let uuid = live.or(record.pin.map(|pin| pin.uuid));
+            params.extend(uuid.map(|uuid| ("uuid".into(), json!(uuid))));
+        }
         ["disk", name] => {
-            let live = state.disks.get(*name).and_then(|entry| entry.live.as_ref().ok());
-            let Some(pin) = live.map(crate::record::Pin::of).or(record.pin) else { return params };
+            let Some(pin) = state.open_disk(name).map(Pin::of).or(record.pin) else {
+                return params;
+            };
             match params.get("disk").and_then(Value::as_str) {
                 Some(spelling) => {
                     params["disk"] = millrace::internal::with_option(

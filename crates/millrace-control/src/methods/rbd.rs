@@ -103,7 +103,7 @@ async fn create(mut call: Call) -> Result<Value, Error> {
     let (namespace, block_size) = (text(params, "namespace_name")?, params.required("block_size")?);
     let (user, settings) = (user(params)?, settings(params, "config")?);
     let registered = text(params, "cluster_name")?;
-    let options = disks::options_with(&mut call, Some(block_size), "read_only")?;
+    let options = disks::common_options(&mut call, Some(block_size), "read_only")?;
     call.params.finish()?;
 
     let (cluster, basis) = match &registered {
@@ -121,12 +121,11 @@ async fn create(mut call: Call) -> Result<Value, Error> {
     };
     let address = Address { cluster, pool, namespace: namespace.unwrap_or_default(), image };
     let name = name.unwrap_or_else(|| free_name(&call.control.state()));
-    disks::create_on(call, name, &rbd::spell(&address, &options), Some(Product::Rbd), basis).await
+    disks::create(call, name, &rbd::spell(&address, &options), Some(Product::Rbd), basis).await
 }
 
 fn free_name(state: &State) -> String {
-    let is_free =
-        |name: &String| !state.disks.contains_key(name) && !state.layers.arrays.contains_key(name);
+    let is_free = |name: &String| !state.is_taken(name);
     (0..=u64::MAX).map(|number| format!("Ceph{number}")).find(is_free).unwrap_or_default()
 }
 

@@ -36,6 +36,10 @@ pub(super) async fn delete(mut call: Call, only: Option<Product>) -> Result<Valu
             Source::Spelled { product, .. } => {
                 only.is_some_and(|only| only != *product).then_some("millrace_disk_delete")
             }
+            Source::Custom => {
+                let own = state.layers.custom[name].plan.kind.delete;
+                (only.is_some() && call.method != own).then_some(own)
+            }
         };
         if let Some(remedy) = remedy {
             return Err(
@@ -91,8 +95,9 @@ impl State {
         let unexported = self.unexport(&nqn, nsid);
         self.limits.remove(name);
         self.layers.forget(name);
+        self.lose_custom_on(name);
         let (store, volumes) = (self.layers.stores.get(name).cloned(), self.withdraw_store(name));
-        let entry = self.disks.remove(name);
+        let (entry, custom) = (self.disks.remove(name), self.layers.custom.remove(name));
         if let Some(Source::Spelled { spec, .. }) = entry.as_ref().map(|entry| &entry.source) {
             self.hotplug.dismiss(millrace::internal::pci::drive(spec));
         }
@@ -109,10 +114,12 @@ impl State {
                         tracing::warn!(disk = name, "the store on a deleted disk was not flushed");
                     }
                 }
-                if is_open {
+                if is_open || custom.is_some() {
                     // It may have been lost, and closed, a moment ago.
                     let _ = registry.remove(&name).await;
                 }
+                // Only now may its bases be used for something else.
+                drop(custom);
             };
             zip(unexported, closed).await;
         }

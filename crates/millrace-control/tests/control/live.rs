@@ -5,7 +5,7 @@ use std::net::TcpListener;
 
 use bdev_core::internal::Gate;
 use bdev_core::{Disk, NullDisk};
-use millrace_control::{Config, check};
+use millrace_control::{Config, Options, check};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -170,7 +170,7 @@ async fn a_check_finds_every_mistake_and_opens_nothing() {
     for disk in ["File", "Farn1"] {
         config.push("nvmf_subsystem_add_ns", json!({"nqn": ONE, "namespace": {"bdev_name": disk}}));
     }
-    assert_eq!(check(&config).await, []);
+    assert_eq!(check(&config, &Options::new()).await, []);
     taken.set_nonblocking(true).unwrap();
     assert!(!new.exists() && taken.accept().is_err());
 
@@ -180,7 +180,7 @@ async fn a_check_finds_every_mistake_and_opens_nothing() {
         "nvmf_subsystem_add_ns",
         json!({"nqn": ONE, "namespace": {"bdev_name": "Farn2", "nsid": 2}}),
     );
-    let mistakes = check(&config).await;
+    let mistakes = check(&config, &Options::new()).await;
     assert_eq!(mistakes.len(), 3, "{mistakes:?}");
     for (mistake, cause) in
         mistakes.iter().zip(["\"bdev_null_create\"?", "\"File\"?", "already exists"])

@@ -4,10 +4,10 @@
 mod confine;
 
 use futures_lite::future::block_on;
-use millrace_control::Config;
 use millrace_control::internal::{
     config_calls, decode_state, echo, encode_state, outline, parse_config,
 };
+use millrace_control::{Config, Options};
 use serde_json::{Value, json};
 
 use crate::input::{Input, Seed};
@@ -71,7 +71,7 @@ fn config(bytes: &[u8]) -> Option<Config> {
 fn check(config: Config) {
     let config = confine::calls(config_calls(config));
     let tokio = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    for mistake in tokio.block_on(millrace_control::check(&config)) {
+    for mistake in tokio.block_on(millrace_control::check(&config, &Options::new())) {
         assert!(mistake.code() < 0 && !mistake.to_string().is_empty(), "{mistake:?}");
     }
 }

@@ -114,7 +114,7 @@ impl Request {
     /// Refuses a name that is taken, and those members that are there and in use.
     fn check_free(&self, call: &Call) -> Result<(), Error> {
         let state = call.control.state();
-        state.check_array_name(&self.name)?;
+        state.check_layer_name(&self.name)?;
         let mut present =
             self.members.iter().flat_map(|name| state.live_disk(name, Kind::NO_DEVICE));
         present.try_for_each(|disk| state.check_unused(&disk))
@@ -178,7 +178,8 @@ impl Request {
                 state.disk(given, Kind::NO_DEVICE).map_or(given, |own| own.0).clone()
             };
             let saved = state.records.get(&key::disk(name)).filter(|_| call.is_restoring());
-            // Every saved file gives the UUID, and its array is expected to hold something.
+            // Every saved file gives the UUID, and its array is expected to hold something. SPDK's
+            // `load_config` replays such a file over RPC, so the call's origin cannot tell.
             let is_trusted = self.force || self.uuid.is_some();
             let names = self.members.iter().map(own).collect();
             let recipe = Recipe::new(call.params.fields(), self.level, names, is_trusted, saved);
@@ -210,7 +211,7 @@ impl Request {
         let array = call.within("making the array", entry.form(&call.control, name)).await??;
         // If this fails, dropping the array closes it.
         let turn = call.turn().await?;
-        call.control.state().check_array_name(name)?;
+        call.control.state().check_layer_name(name)?;
         call.control.put_online(entry, &array).await?;
         call.control.state().offer(array.disk());
         call.find_layers(turn).await;

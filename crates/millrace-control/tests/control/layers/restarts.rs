@@ -36,7 +36,7 @@ async fn a_store_on_an_array_returns_from_state_from_a_saved_file_and_from_disks
     let identity = target.connect(ONE).await.unwrap().disk().identity();
     target.stop().await;
 
-    assert_eq!(check(&saved).await, []);
+    assert_eq!(check(&saved, &Options::new()).await, []);
     for options in [Options::new().state_dir(dir.path().join("state")), Options::new()] {
         let target = Tgt::start(options, &saved).await.unwrap();
         assert_eq!(view(&target).await, before);
@@ -67,7 +67,7 @@ async fn a_configuration_takes_up_what_it_made_before_even_if_it_says_force() {
             ("bdev_lvol_create", thin("data")),
         ])
     };
-    assert_eq!(check(&calls("Array", "pool")).await, []);
+    assert_eq!(check(&calls("Array", "pool"), &Options::new()).await, []);
     let target = Tgt::configured(&calls("Array", "pool")).await;
     target.write("pool/data", 0, 7).await.unwrap();
     target.stop().await;
@@ -159,13 +159,16 @@ async fn a_check_allows_for_what_the_disks_may_hold_and_still_finds_slips() {
         let namespace = json!({"nqn": ONE, "namespace": {"bdev_name": served}});
         let rest =
             [("nvmf_create_subsystem", json!({"nqn": ONE})), ("nvmf_subsystem_add_ns", namespace)];
-        check(&config(files.chain(rest))).await.len()
+        check(&config(files.chain(rest)), &Options::new()).await.len()
     };
     assert_eq!(mistakes(&["A"], "pool/data").await, 0);
     assert_eq!(mistakes(&["A", "B"], "Array").await, 0);
     assert_eq!(mistakes(&[], "pool/data").await, 1);
     assert_eq!(mistakes(&["A"], "a").await, 1);
-    assert_eq!(check(&config([("bdev_raid_create", mirror(&["A", "B"]))])).await.len(), 1);
+    assert_eq!(
+        check(&config([("bdev_raid_create", mirror(&["A", "B"]))]), &Options::new()).await.len(),
+        1
+    );
 }
 
 #[tokio::test]
