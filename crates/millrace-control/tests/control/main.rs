@@ -5,6 +5,7 @@ mod drives;
 mod layers;
 mod live;
 mod multipath;
+mod releases;
 mod replay;
 mod saved;
 mod sockets;
