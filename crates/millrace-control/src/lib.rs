@@ -53,6 +53,8 @@ mod error;
 mod json;
 mod kind;
 mod layers;
+#[cfg(test)]
+mod listed;
 mod logging;
 mod mend;
 mod methods;

@@ -140,6 +140,8 @@ impl Params {
 
     /// Accepts all other fields as tuning, as a method does that has nothing else.
     pub(crate) fn finish_as_tuning(&mut self) {
+        #[cfg(test)]
+        crate::listed::note_parameters(self.method, &self.path, &["*"]);
         let fields = self.fields.iter().flatten();
         let rest =
             fields.filter(|(key, value)| !self.known.contains(&key.as_str()) && is_set(value));
@@ -216,6 +218,8 @@ impl Params {
     }
 
     fn accept(&mut self, keys: &[&'static str]) {
+        #[cfg(test)]
+        crate::listed::note_parameters(self.method, &self.path, keys);
         self.known.extend(keys);
     }
 
