@@ -2,9 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+mod program;
+
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::{env, fs};
+
+pub use self::program::{command_line, json_fields};
 
 /// Compares `lines`, in any order, with `docs/api/NAME.txt`. With `MILLRACE_BLESS` set, it writes
 /// that file instead.
