@@ -19,6 +19,8 @@ mod workload;
 
 #[doc(hidden)]
 pub mod internal {
+    pub use millrace_cli::internal::exit_code;
+
     pub use crate::bare::{Ended, Namespace};
     pub use crate::disks::{Opened, open_configured, populate, unlimited};
     pub use crate::guard::{check_unused, get_ready};
@@ -26,8 +28,7 @@ pub mod internal {
     pub use crate::measure::{Measured, Totals};
     pub use crate::plan::{Job, SetupError, plan, plan_at_full_depth};
     pub use crate::program::flags::{Flags, placement};
-    pub use crate::program::signals::watch_signals;
-    pub use crate::program::{arguments, exit_code, interrupted, measure, unless_stopped};
+    pub use crate::program::{arguments, interrupted, measure, stop_on_signal, unless_stopped};
     pub use crate::stop::Stop;
     pub use crate::subject::{Channel, Subject};
     pub use crate::workload::{Length, Pattern, Workload};

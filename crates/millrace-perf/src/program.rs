@@ -3,14 +3,13 @@
 pub(crate) mod flags;
 mod progress;
 mod report;
-pub(crate) mod signals;
 
 use std::io;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use futures_lite::future::or;
 use millrace::reactor::Handle;
+use millrace_cli::internal::{on_signal, parse, wrong_usage};
 
 use self::flags::Flags;
 use self::report::Report;
@@ -24,21 +23,16 @@ use crate::workload::Workload;
 /// Prepares the process, and gives the command line or exits for wrong usage.
 pub fn arguments<A: clap::Parser>() -> A {
     millrace::internal::survive_file_size_limit();
-    if let Err(cause) = millrace::internal::check_arguments() {
-        A::command().error(clap::error::ErrorKind::InvalidValue, cause).exit();
-    }
-    A::parse()
+    millrace::internal::check_arguments().unwrap_or_else(|cause| wrong_usage::<A>(cause));
+    parse(std::env::args_os()).0
 }
 
-/// Prints `outcome`'s error, if it has one, and gives the exit status.
-pub fn exit_code(outcome: Result<()>) -> ExitCode {
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+/// A switch that SIGINT and SIGTERM throw.
+pub fn stop_on_signal() -> Result<Stop> {
+    let stop = Stop::default();
+    let own = stop.clone();
+    on_signal(move || own.request(), "a disk has not finished; writes may be lost")?;
+    Ok(stop)
 }
 
 /// `None` if `stop` is requested first.

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use clap::value_parser;
 use reactor_runtime::CoreSet;
 
-use crate::client::print;
+use crate::output::print;
 
 /// The queues that are left to all other traffic.
 const SHARED_QUEUES: u32 = 2;

@@ -8,6 +8,7 @@ use anyhow::Context;
 use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
 use millrace::DiskSpec;
 use millrace::internal::{ListenerSpec, parse_size};
+use millrace_cli::internal::{Format, Shell};
 use millrace_control::internal::parse_json;
 use nvme_spec::fabrics::CNTLID_MAX;
 use nvme_spec::{Nqn, ascii};
@@ -46,16 +47,16 @@ Examples:
 
 Logs go to standard error, filtered by RUST_LOG. SIGINT and SIGTERM drain I/O, flush and exit.";
 
-/// Serves disks over NVMe/TCP and NVMe/RDMA.
+/// Serves disks over NVMe/TCP and NVMe/RDMA
 #[derive(Debug, Parser)]
 #[command(name = "tgt", version, after_help = EXAMPLES)]
-#[command(override_usage = "tgt [OPTIONS]\n       tgt [-r PATH] <COMMAND>")]
+#[command(override_usage = "tgt [OPTIONS]\n       tgt <COMMAND>")]
 pub(crate) struct Args {
     #[command(subcommand)]
     pub(crate) command: Option<Command>,
 
     /// The JSON-RPC socket [default: /var/tmp/spdk.sock, or a private path if that is taken]
-    #[arg(short, long, value_name = "PATH", global = true)]
+    #[arg(short, long, value_name = "PATH")]
     pub(crate) rpc_socket: Option<PathBuf>,
 
     #[command(flatten)]
@@ -77,15 +78,19 @@ pub(crate) enum Command {
         /// Its parameters, as an object
         #[arg(value_name = "JSON", value_parser = parameters)]
         params: Option<Value>,
+        #[command(flatten)]
+        socket: Socket,
     },
     /// Print what a running target serves, and what is wrong with it
     Status {
         /// How to print it
         #[arg(long, value_enum, default_value = "text")]
         format: Format,
+        #[command(flatten)]
+        socket: Socket,
     },
     /// Watch a running target's reactors, disks and hosts
-    Top,
+    Top(Socket),
     /// Find the mistakes in a configuration file, without opening a disk or a socket
     Check {
         /// SPDK's or nvmetcli's JSON
@@ -101,6 +106,18 @@ pub(crate) enum Command {
     /// Give NVMe/TCP its own queues on an E810 that the kernel drives
     #[command(subcommand)]
     Adq(adq::Command),
+    /// Print the script with which a shell completes tgt's flags
+    Completions {
+        /// The shell that will read it
+        shell: Shell,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Socket {
+    /// The target's JSON-RPC socket [default: where tgt puts it]
+    #[arg(short, long, value_name = "PATH")]
+    pub(crate) rpc_socket: Option<PathBuf>,
 }
 
 /// The flags that describe one subsystem. A file or a script describes its own, and a host list
@@ -206,7 +223,7 @@ pub(crate) struct Process {
     pub(crate) memory: Option<usize>,
 
     /// Whether an idle core sleeps
-    #[arg(long, value_enum, default_value_t = Polling::Adaptive)]
+    #[arg(long, value_enum, value_name = "MODE", default_value_t = Polling::Adaptive)]
     pub(crate) poll: Polling,
 
     /// The most connections at once; each queue of each host is one
@@ -233,12 +250,6 @@ pub(crate) struct Spdk {
     /// Open no PCIe drive, and look for none
     #[arg(short = 'u', long)]
     pub(crate) no_pci: bool,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub(crate) enum Format {
-    Text,
-    Json,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -297,4 +308,20 @@ fn parameters(text: &str) -> anyhow::Result<Value> {
         r#"write an object, such as '{{"name": "Disk1"}}'"#
     );
     Ok(params)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_flags_and_json_fields_are_as_listed() {
+        let Some(Command::Copy(copy)) = Args::parse_from(["tgt", "copy", "a", "b"]).command else {
+            panic!("that is a copy");
+        };
+        let fields = [copy::tests::listed_fields(&copy), pci::tests::listed_fields()].concat();
+        listing::check("tgt", [listing::command_line(Args::command()), fields].concat());
+    }
 }

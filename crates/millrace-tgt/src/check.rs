@@ -8,7 +8,7 @@ use millrace_control::internal::logging::printable;
 use millrace_control::internal::outline;
 use millrace_control::{Config, Options};
 
-use crate::client::print;
+use crate::output::print_lines;
 use crate::words::count;
 
 pub(crate) async fn run(file: &Path) -> anyhow::Result<()> {
@@ -41,5 +41,5 @@ pub(crate) async fn run(file: &Path) -> anyhow::Result<()> {
         let namespaces = count(subsystem.namespaces, "namespace");
         lines.push(format!("  {nqn}: {namespaces} for {hosts} on {listeners}"));
     }
-    print(&String::from_iter(lines.iter().map(|line| printable(line) + "\n")))
+    print_lines(&lines)
 }

@@ -3,7 +3,7 @@
 mod ends;
 mod side;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod transfer;
 
 use std::path::PathBuf;
@@ -16,15 +16,13 @@ use std::{fs, mem};
 use anyhow::{Context, Result, anyhow};
 use indicatif::{ProgressBar, ProgressStyle};
 use millrace::{DiskSpec, Pool};
-use millrace_control::internal::logging::printable;
+use millrace_cli::internal::{Format, GRACE};
 use reactor_runtime::{Options, Placement, Runtime};
-use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
+use serde_json::{Value, json};
 
 use self::transfer::Copied;
-use crate::args::Format;
-use crate::client::{print, print_json};
-use crate::server::STOP_TIMEOUT;
+use crate::output::{print_json, print_lines};
+use crate::signals;
 use crate::words::{bytes, nanos};
 
 const EXAMPLES: &str = "\
@@ -73,8 +71,7 @@ impl Watch {
 }
 
 pub(crate) async fn run(command: Command) -> Result<()> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let signalled = signals::stop_requested()?;
     let options = Options::new().pool(Pool::new(transfer::MEMORY));
     let runtime =
         Runtime::start(&Placement::Unpinned(1), &options).context("cannot start a reactor")?;
@@ -84,12 +81,9 @@ pub(crate) async fn run(command: Command) -> Result<()> {
     let copying = runtime.reactors()[0].spawn(async move || copy(&shared.0, &shared.1).await);
     let mut copying = pin!(async { copying.await.context("the reactor stopped")? });
     let stopping = async {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
+        signalled.await;
         watch.interrupted.store(true, Ordering::Relaxed);
-        tokio::time::sleep(STOP_TIMEOUT).await;
+        tokio::time::sleep(GRACE).await;
     };
     let outcome = tokio::select! {
         outcome = &mut copying => outcome,
@@ -102,7 +96,10 @@ pub(crate) async fn run(command: Command) -> Result<()> {
     watch.bar.finish_and_clear();
 
     match (outcome, watch.created.get()) {
-        (Ok(copied), _) => report(&command, &copied, start.elapsed()),
+        (Ok(copied), _) => match command.format {
+            Format::Text => print_lines(&text(&command, &copied, start.elapsed())),
+            Format::Json => print_json(&json(&command, &copied, start.elapsed())),
+        },
         (Err(error), None) => Err(error),
         (Err(error), Some(path)) => Err(match fs::remove_file(path) {
             Ok(()) => anyhow!("{error:#}\nthe new file {path:?} has been removed"),
@@ -138,19 +135,20 @@ fn progress_bar() -> ProgressBar {
     bar
 }
 
-fn report(command: &Command, copied: &Copied, took: Duration) -> Result<()> {
-    let Command { source, destination, format, .. } = command;
+fn json(command: &Command, copied: &Copied, took: Duration) -> Value {
+    json!({
+        "source": command.source.to_string(),
+        "destination": command.destination.to_string(),
+        "bytes": copied.size,
+        "data_bytes": copied.data,
+        "destination_bytes": copied.destination_size,
+        "seconds": took.as_secs_f64(),
+    })
+}
+
+fn text(command: &Command, copied: &Copied, took: Duration) -> Vec<String> {
+    let Command { source, destination, .. } = command;
     let Copied { size, data, destination_size } = *copied;
-    if let Format::Json = format {
-        return print_json(&json!({
-            "source": source.to_string(),
-            "destination": destination.to_string(),
-            "bytes": size,
-            "data_bytes": data,
-            "destination_bytes": destination_size,
-            "seconds": took.as_secs_f64(),
-        }));
-    }
     let mut lines = vec![format!(
         "Copied and verified {} from {source} to {destination} in {}: {} of data, {} of zeroes.",
         bytes(size as f64),
@@ -162,5 +160,5 @@ fn report(command: &Command, copied: &Copied, took: Duration) -> Result<()> {
         let rest = bytes((destination_size - size) as f64);
         lines.push(format!("The destination is larger, and its last {rest} are as they were."));
     }
-    print(&String::from_iter(lines.iter().map(|line| printable(line) + "\n")))
+    lines
 }

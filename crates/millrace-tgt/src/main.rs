@@ -7,13 +7,15 @@ mod adq;
 mod args;
 mod banner;
 mod check;
-mod client;
 mod copy;
-mod flags;
+mod output;
 mod pci;
 mod plan;
+mod rpc;
 mod server;
+mod signals;
 mod status;
+mod subsystem;
 mod top;
 mod words;
 
@@ -21,12 +23,12 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::error::ErrorKind;
 use clap::parser::ValueSource;
-use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use clap::{ArgMatches, CommandFactory};
+use millrace_cli::internal::{Format, completions, parse, wrong_usage};
 use millrace_control::internal::logging::{self, printable};
 
-use crate::args::{Args, Command, Format};
+use crate::args::{Args, Command, Socket};
 use crate::plan::Plan;
 
 fn main() -> ExitCode {
@@ -44,9 +46,8 @@ fn main() -> ExitCode {
 
 async fn run() -> ExitCode {
     millrace::internal::survive_file_size_limit();
-    millrace::internal::check_arguments().unwrap_or_else(|cause| wrong_usage(cause.to_string()));
-    let matches = Args::command().get_matches();
-    let mut args = Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    millrace::internal::check_arguments().unwrap_or_else(|cause| wrong_usage::<Args>(cause));
+    let (mut args, matches) = parse::<Args>(std::env::args_os());
     refuse_stray_flags(&matches);
     let log_format = args.process.log_format;
     logging::init(match log_format {
@@ -54,22 +55,25 @@ async fn run() -> ExitCode {
         Format::Json => logging::Format::Json,
     });
 
-    let socket = args.rpc_socket.clone();
+    let socket = |own: Socket| own.rpc_socket.or(args.rpc_socket.clone());
     let outcome = match args.command.take() {
         None => {
-            let usage = |error| wrong_usage(format!("{error:#}"));
+            let usage = |error| wrong_usage::<Args>(format!("{error:#}"));
             server::serve(Plan::new(args).unwrap_or_else(usage)).await
         }
-        Some(Command::Rpc { method, params }) => {
-            client::rpc(socket.as_deref(), &method, params.unwrap_or_default()).await
+        Some(Command::Rpc { method, params, socket: own }) => {
+            rpc::run(socket(own).as_deref(), &method, params.unwrap_or_default()).await
         }
-        Some(Command::Status { format }) => status::run(socket.as_deref(), format).await,
-        Some(Command::Top) => top::run(socket.as_deref()).await,
+        Some(Command::Status { format, socket: own }) => {
+            status::run(socket(own).as_deref(), format).await
+        }
+        Some(Command::Top(own)) => top::run(socket(own).as_deref()).await,
         Some(Command::Check { file }) => check::run(&file).await,
         Some(Command::Copy(command)) => copy::run(*command).await,
         Some(Command::Pci(command)) => pci::run(command),
         Some(Command::Adq(command)) => adq::run(&command),
         Some(Command::Doctor(doctor)) => pci::doctor(&doctor),
+        Some(Command::Completions { shell }) => output::print(&completions::<Args>(shell)),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     match log_format {
@@ -82,18 +86,18 @@ async fn run() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// `-r` may come before a subcommand, but the flags that start a target would be ignored there.
+/// Flags before a subcommand would be ignored, except for the socket of one that calls a target.
 fn refuse_stray_flags(matches: &ArgMatches) {
     let Some(subcommand) = matches.subcommand_name() else { return };
-    for arg in Args::command().get_arguments().filter(|arg| !arg.is_global_set()) {
-        if matches.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine) {
+    let calls_a_target = matches!(subcommand, "rpc" | "status" | "top");
+    for arg in Args::command().get_arguments() {
+        let id = arg.get_id().as_str();
+        let applies = id == "rpc_socket" && calls_a_target;
+        if !applies && matches.value_source(id) == Some(ValueSource::CommandLine) {
             let flag = arg.get_long().unwrap_or_default();
-            wrong_usage(format!("--{flag} starts a target, and cannot be used with {subcommand}"));
+            wrong_usage::<Args>(format!(
+                "--{flag} starts a target, and cannot be used with {subcommand}"
+            ));
         }
     }
-}
-
-/// Exits with status 2.
-fn wrong_usage(message: String) -> ! {
-    Args::command().error(ErrorKind::ValueValidation, message).exit()
 }

@@ -7,17 +7,17 @@ mod iommu;
 mod list;
 mod machine;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod uses;
 
 use anyhow::ensure;
 use millrace::Pool;
-use millrace_control::internal::logging::printable;
+use millrace_cli::internal::Format;
 use vfio_pci::Address;
 
 use self::machine::Machine;
-use crate::args::{Format, budget};
-use crate::client::{print, print_json};
+use crate::args::budget;
+use crate::output::{print_json, print_lines};
 use crate::words::count;
 
 const BIND_EXAMPLE: &str = "\
@@ -96,9 +96,4 @@ pub(crate) fn doctor(args: &Doctor) -> anyhow::Result<()> {
     }
     ensure!(report.obstacles() == 0, "found {}", count(report.obstacles(), "obstacle"));
     Ok(())
-}
-
-/// Drives, processes and mounts choose their own names.
-fn print_lines(lines: &[String]) -> anyhow::Result<()> {
-    print(&String::from_iter(lines.iter().map(|line| printable(line) + "\n")))
 }

@@ -12,7 +12,7 @@ use reactor_runtime::internal::cores_near;
 use reactor_runtime::{CoreSet, Options, Placement, PollMode};
 
 use crate::args::{Args, Polling};
-use crate::flags;
+use crate::subsystem;
 
 /// Where the first configuration comes from.
 pub(crate) enum Source {
@@ -50,7 +50,7 @@ impl Plan {
             Source::Flags(Config::new())
         } else {
             let mut config = Config::new();
-            for (method, params) in flags::calls(subsystem)? {
+            for (method, params) in subsystem::calls(subsystem)? {
                 config.push(method, params);
             }
             Source::Flags(config)

@@ -3,21 +3,17 @@
 use std::future::pending;
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::time::Duration;
 use std::{mem, panic, process};
 
 use anyhow::{Context, bail};
+use millrace_cli::internal::GRACE;
 use millrace_control::{Config, Control, MetricsServer, Options, RpcServer};
 use reactor_runtime::Runtime;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::banner;
 use crate::plan::{Plan, Source};
-
-/// What is left of five seconds for the disks, once a signal has come.
-pub(crate) const STOP_TIMEOUT: Duration = Duration::from_millis(4500);
+use crate::{banner, signals};
 
 /// Serves until a signal or `spdk_kill_instance`.
 pub(crate) async fn serve(plan: Plan) -> anyhow::Result<()> {
@@ -28,8 +24,7 @@ pub(crate) async fn serve(plan: Plan) -> anyhow::Result<()> {
         report(panic);
         process::abort();
     }));
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let signalled = signals::stop_requested()?;
 
     let config = match &plan.source {
         Source::File(path) => Config::read(path)?,
@@ -58,13 +53,12 @@ pub(crate) async fn serve(plan: Plan) -> anyhow::Result<()> {
     let served: anyhow::Result<()> = tokio::select! {
         failure = serving => failure,
         () = control.stop_requested() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
+        () = signalled => Ok(()),
     };
 
     notify(NotifyState::Stopping);
     // The socket is given up last, so that whoever waits for it to go finds the disks free.
-    let stopped = tokio::time::timeout(STOP_TIMEOUT, control.shutdown()).await;
+    let stopped = tokio::time::timeout(GRACE, control.shutdown()).await;
     for server in servers {
         server.abort();
         let _ = server.await;

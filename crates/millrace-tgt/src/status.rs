@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Context;
+use millrace_cli::internal::Format;
 use millrace_control::internal::logging::printable;
 use millrace_control::internal::status::{
     Command, Limits, Missing, Namespace, RecentError, Subsystem,
@@ -14,8 +15,7 @@ use millrace_control::internal::{Client, Status};
 use ratatui::text::Span;
 use serde_json::Value;
 
-use crate::args::Format;
-use crate::client::{print, print_json};
+use crate::output::{print, print_json};
 use crate::words::{amount, bytes, count, nanos};
 
 const METHOD: &str = "millrace_get_status";

@@ -14,12 +14,12 @@ use anyhow::{Context, ensure};
 use millrace_control::internal::{Client, Status};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{self, Sender};
 use tokio::time::{sleep, timeout};
 
 use self::figures::Figures;
 use self::screen::Screen;
+use crate::signals;
 use crate::status::fetch;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -56,8 +56,7 @@ async fn show(
     client: Client,
     socket: Option<&Path>,
 ) -> anyhow::Result<()> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let signalled = signals::stop_requested()?;
     let (sender, mut inbox) = mpsc::channel(16);
     let keys = sender.clone();
     thread::spawn(move || while keys.blocking_send(News::Terminal(event::read())).is_ok() {});
@@ -82,8 +81,7 @@ async fn show(
     tokio::select! {
         ended = drawing => ended,
         () = watch(client, socket, sender) => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
+        () = signalled => Ok(()),
     }
 }
 

@@ -167,6 +167,7 @@ fn wrong_usage_exits_2_with_its_cause_before_any_file_is_made() {
         (&["-c", "tgt.json"], "cannot be used with -c"),
         (&["--metrics", "9420"], "a host and a port"),
         (&["status"], "--disk"),
+        (&["doctor"], "--rpc-socket starts a target"),
     ] {
         let (status, error) = refusal(&[&["--disk", "new.img?size=1M"], args].concat());
         assert!(status == 2 && error.contains(cause), "{args:?} gave {status}: {error}");

@@ -6,6 +6,7 @@ use clap::{ValueEnum, value_parser};
 use millrace::internal::{HostTuning, Kind, kind, numa_node, parse_size, pci};
 use millrace::reactor::{CoreSet, Placement};
 use millrace::{DiskSpec, Pool};
+use millrace_cli::internal::Format;
 use reactor_runtime::internal::cores_near;
 use serde::Serialize;
 
@@ -70,12 +71,6 @@ pub(crate) enum Name {
     Verify,
     Unmap,
     Flush,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub(crate) enum Format {
-    Text,
-    Json,
 }
 
 fn io_size(text: &str) -> Result<usize, String> {

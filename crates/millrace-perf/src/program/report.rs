@@ -5,9 +5,10 @@ use std::io::{self, Write};
 use clap::ValueEnum;
 use hdrhistogram::Histogram;
 use indicatif::HumanCount;
+use millrace_cli::internal::Format;
 use serde::Serialize;
 
-use super::flags::{Format, Name};
+use super::flags::Name;
 use crate::measure::{Measured, Totals};
 use crate::workload::{Pattern, Workload};
 
@@ -208,5 +209,35 @@ impl Report {
             writeln!(out, "{below_us:>12.2}  {requests:>13}  {share:>9.4}%  {bar}")?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use super::*;
+    use crate::measure::histogram;
+    use crate::workload::Length;
+
+    #[test]
+    fn the_json_fields_are_as_listed() {
+        let (pattern, length) =
+            (Pattern::Transfer { random: true, read_percent: 50 }, Length::Requests(1));
+        let workload = Workload { pattern, depth: 1, io_size: 512, length, histogram: true };
+        let mut latencies = histogram();
+        latencies += 1000;
+        let job = Measured {
+            disk: "disk".into(),
+            requests: 1,
+            bytes: 512,
+            elapsed: Duration::ZERO,
+            busy: Duration::ZERO,
+            histogram: Some(latencies),
+            errors: 1,
+            first_error: Some((Instant::now(), "it failed".into())),
+        };
+        let report = serde_json::to_value(Report::new(Name::Randrw, &workload, &[(0, job)], false));
+        listing::check("perf-json", listing::json_fields("bdevperf or nvmeperf", &report.unwrap()));
     }
 }

@@ -2,19 +2,25 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use bdev_sim::{Drive, DriveOptions, Sim};
 use indicatif::ProgressBar;
 use millrace::IoError;
 use millrace::bdev::Op;
 
-use super::Watch;
 use super::transfer::{self, CHUNK, Copied, GRAIN};
+use super::{Command, Watch};
 
 const EIO: IoError = IoError::Os(5);
 const OLD: u8 = 0xaa;
 /// It ends within a chunk, a grain and a block of 4,096 bytes.
 const SIZE: usize = 3 * CHUNK + GRAIN + 512;
+
+pub(crate) fn listed_fields(command: &Command) -> Vec<String> {
+    let copied = Copied { size: 0, data: 0, destination_size: 0 };
+    listing::json_fields("tgt copy", &super::json(command, &copied, Duration::ZERO))
+}
 
 fn drive(block_size: u32, size: usize, old_byte: u8) -> Drive {
     let blocks = (size as u64).div_ceil(block_size.into());

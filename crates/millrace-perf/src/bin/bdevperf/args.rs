@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser};
+use clap::Parser;
 use millrace::internal::HostTuning;
 use millrace::reactor::{CoreSet, Placement};
 use millrace::{DiskSpec, Pool};
+use millrace_cli::internal::wrong_usage;
 use millrace_perf::internal::{Flags, Workload, placement};
 
 const MAX_REMOTE_DEPTH: usize = 1024;
@@ -22,10 +22,9 @@ Examples:
   The disks of an SPDK configuration:
     bdevperf -c bdev.json -q 192 -o 4096 -w randrw -M 70 -t 300 -m 0 -p 0
 
-Disks:
-  malloc:SIZE, null:SIZE, a file or block device, pcie://ADDRESS, tcp://HOST[:PORT][/NQN],
-  rdma:// likewise, or rbd://POOL/IMAGE. Options follow a ?, joined by &: block_size, size, shared,
-  engine, digests, hostnqn, conf, user, keyring, nsid, uuid, nguid, read_only.
+A disk is malloc:SIZE, null:SIZE, a file or block device, pcie://ADDRESS, tcp://HOST[:PORT][/NQN],
+rdma:// likewise, or rbd://POOL/IMAGE. Options follow a ?, joined by &, such as block_size, size,
+nsid, read_only, digests, hostnqn and key_file.
 
 Exit status: 0, 1 if a disk or a request failed or data did not match, 2 for wrong usage.
 SIGINT and SIGTERM end the run early, with a report. RUST_LOG filters the logs.";
@@ -58,11 +57,6 @@ pub(crate) struct Args {
     main_core: Option<usize>,
 }
 
-/// Exits with status 2.
-fn wrong_usage(message: String) -> ! {
-    Args::command().error(ErrorKind::ValueValidation, message).exit()
-}
-
 impl Args {
     pub(crate) fn workload(&self) -> Workload {
         self.flags.workload(self.latency)
@@ -76,7 +70,9 @@ impl Args {
         if let Some(main) = self.main_core {
             match order.iter().position(|&(_, core)| core == main) {
                 Some(index) => order.rotate_left(index),
-                None => wrong_usage(format!("-p {main} is not one of the cores of -m, {set}")),
+                None => {
+                    wrong_usage::<Self>(format!("-p {main} is not one of the cores of -m, {set}"))
+                }
             }
         }
         (placement, order)
@@ -86,7 +82,7 @@ impl Args {
         // How many disks a file has is known only once they are open.
         let pool =
             self.flags.pool(workload, &self.disks, self.config.is_some(), cores, self.tuning());
-        pool.unwrap_or_else(|why| wrong_usage(why))
+        pool.unwrap_or_else(|why| wrong_usage::<Self>(why))
     }
 
     pub(crate) fn tuning(&self) -> HostTuning {
@@ -95,5 +91,15 @@ impl Args {
             connections: self.flags.connections,
             queue_depth: Some(each.min(MAX_REMOTE_DEPTH) as u16),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_flags_are_as_listed() {
+        listing::check("bdevperf", listing::command_line(super::Args::command()));
     }
 }

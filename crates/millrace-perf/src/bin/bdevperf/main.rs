@@ -9,7 +9,7 @@ mod configured;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use millrace::bdev::Op;
 use millrace::internal::{HostTuning, Kind, kind, open_tuned};
 use millrace::reactor::{self, Handle, Options, Runtime};
@@ -17,7 +17,7 @@ use millrace::{Disk, DiskSpec};
 use millrace_control::internal::logging;
 use millrace_perf::internal::{
     Opened, Pattern, Stop, Workload, arguments, check_unused, exit_code, interrupted, measure,
-    plan, populate, unless_stopped, unlimited, watch_signals,
+    plan, populate, stop_on_signal, unless_stopped, unlimited,
 };
 
 use crate::args::Args;
@@ -35,8 +35,7 @@ fn bdevperf(args: &Args) -> Result<()> {
     {
         tracing::warn!("--connections is ignored: no --disk is remote");
     }
-    let stop = Stop::default();
-    watch_signals(stop.clone()).context("cannot handle signals")?;
+    let stop = stop_on_signal()?;
     let runtime = Arc::new(Runtime::start(&placement, &options)?);
     let reactors: Vec<_> =
         cores.iter().map(|&(index, core)| (core, &runtime.reactors()[index])).collect();

@@ -1,10 +1,10 @@
 //! The command line.
 
-use clap::error::ErrorKind;
-use clap::{ArgAction, CommandFactory, Parser};
+use clap::{ArgAction, Parser};
 use millrace::internal::{HostTuning, Kind, kind};
 use millrace::reactor::CoreSet;
 use millrace::{DiskSpec, Pool};
+use millrace_cli::internal::wrong_usage;
 use millrace_perf::internal::{Flags, Workload};
 
 const EXAMPLES: &str = "\
@@ -16,10 +16,10 @@ Examples:
   One namespace of a drive that `tgt pci bind` has taken from the kernel:
     nvmeperf -r 'pcie://0000:01:00.0?nsid=1' -q 192 -o 4096 -w randread -t 10 --format json
 
-Controllers:
-  pcie://ADDRESS, tcp://HOST[:PORT][/NQN], rdma:// likewise, or SPDK's trtype:... Options follow a
-  ?, joined by &: nsid, digests, hostnqn, read_only. Without nsid every namespace is measured, and
-  without an NQN every subsystem that discovery lists; writing to several of those takes --force.
+A controller is pcie://ADDRESS, tcp://HOST[:PORT][/NQN], rdma:// likewise, or SPDK's trtype:...
+Options follow a ?, joined by &, such as nsid, digests, hostnqn and key_file. Without nsid every
+namespace is measured, and without an NQN every subsystem that discovery lists; writing to several
+of those takes --force.
 
 Exit status: 0, 1 if a controller or a request failed or data did not match, 2 for wrong usage.
 SIGINT and SIGTERM end the run early, with a report. RUST_LOG filters the logs.";
@@ -27,10 +27,13 @@ SIGINT and SIGTERM end the run early, with a report. RUST_LOG filters the logs."
 /// Measures NVMe drives and remote subsystems through Millrace's driver, with no block layer
 #[derive(Debug, Parser)]
 #[command(name = "nvmeperf", version, arg_required_else_help = true, after_help = EXAMPLES)]
+// The aliases, here and below, are the long flags of `spdk_nvme_perf`.
 #[command(
-    mut_arg("depth", |arg| arg.help("Requests in flight on each namespace, from each core that uses it")),
-    mut_arg("ramp", |arg| arg.short('a')),
-    mut_arg("connections", |arg| arg.short('P').help("I/O queues to a controller from each core that uses it [default: 1]"))
+    mut_arg("depth", |arg| arg.alias("io-depth").help("Requests in flight on each namespace, from each core that uses it")),
+    mut_arg("workload", |arg| arg.alias("io-pattern")),
+    mut_arg("read_percent", |arg| arg.alias("rwmixread")),
+    mut_arg("ramp", |arg| arg.short('a').alias("warmup-time")),
+    mut_arg("connections", |arg| arg.short('P').alias("num-qpairs").help("I/O queues to a controller from each core that uses it [default: 1]"))
 )]
 pub(crate) struct Args {
     /// A controller to measure; repeat it for several
@@ -42,7 +45,7 @@ pub(crate) struct Args {
     pub(crate) flags: Flags,
 
     /// Time each request, for percentiles and a histogram
-    #[arg(short = 'L', long, action = ArgAction::Count)]
+    #[arg(short = 'L', long, alias = "enable-sw-latency-tracking", action = ArgAction::Count)]
     latency: u8,
 
     /// The cores to use, as 0x3 or [0,2-3] [default: the last allowed one, near the first drive]
@@ -69,11 +72,21 @@ impl Args {
     pub(crate) fn pool(&self, workload: &Workload, cores: usize) -> Pool {
         // How many namespaces there are is known only once the controllers are connected.
         let pool = self.flags.pool(workload, &self.disks[..1], true, cores, self.tuning());
-        pool.unwrap_or_else(|why| Self::command().error(ErrorKind::ValueValidation, why).exit())
+        pool.unwrap_or_else(|why| wrong_usage::<Self>(why))
     }
 
     /// Asks for the deepest queues. Each queue pair then takes what its jobs need of that.
     pub(crate) fn tuning(&self) -> HostTuning {
         HostTuning { connections: self.flags.connections, queue_depth: Some(u16::MAX) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_flags_are_as_listed() {
+        listing::check("nvmeperf", listing::command_line(super::Args::command()));
     }
 }

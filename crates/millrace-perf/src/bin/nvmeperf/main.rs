@@ -7,12 +7,12 @@ mod controllers;
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use millrace::reactor::{Handle, Options, Runtime};
 use millrace_control::internal::logging;
 use millrace_perf::internal::{
     Ended, Namespace, Stop, Workload, arguments, exit_code, get_ready, interrupted, measure,
-    placement, plan_at_full_depth, unless_stopped, watch_signals,
+    placement, plan_at_full_depth, stop_on_signal, unless_stopped,
 };
 
 use crate::args::Args;
@@ -27,8 +27,7 @@ fn nvmeperf(args: &Args) -> Result<()> {
     let (placement, cores) = placement(args.cpumask.clone(), &args.disks);
     let workload = args.workload();
     let options = Options::new().pool(args.pool(&workload, cores.iter().len()));
-    let stop = Stop::default();
-    watch_signals(stop.clone()).context("cannot handle signals")?;
+    let stop = stop_on_signal()?;
     let runtime = Runtime::start(&placement, &options)?;
     let reactors: Vec<_> = cores.iter().zip(runtime.reactors()).collect();
 

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser, ValueEnum, value_parser};
+use clap::{Parser, value_parser};
+use millrace_cli::internal::{self as cli, Format};
 use millrace_pktfwd::internal::{CRC_LEN, Mac, Mode, Plan, Topology};
 use reactor_runtime::CoreSet;
 use vfio_pci::Address;
@@ -60,18 +60,19 @@ pub(crate) struct Args {
     #[arg(long, value_name = "MPPS", requires = "rfc2544", value_parser = spec::mpps)]
     pub(crate) max_rate: Option<f64>,
 
-    /// Of the frames that are generated, with their CRC. --rfc2544 takes a list, such as 64,512,1518
+    /// The size of the frames that are generated, with their CRC. --rfc2544 takes a list, such as
+    /// 64,512,1518
     #[arg(long = "frame-size", value_name = "BYTES", default_value = "64", value_delimiter = ',',
           value_parser = value_parser!(u16).range(64..=MAX_FRAME))]
     frame_sizes: Vec<u16>,
 
-    /// The same, without the CRC
+    /// The size of the frames that are generated, without their CRC
     #[arg(long, value_name = "BYTES", conflicts_with = "frame_sizes",
           value_parser = value_parser!(u16).range(60..=MAX_FRAME - 4))]
     txpkts: Option<u16>,
 
-    /// How the result is printed
-    #[arg(long, value_enum, default_value_t)]
+    /// How to print the results
+    #[arg(long, value_enum, default_value = "text")]
     pub(crate) format: Format,
 
     /// Show each port's rates this often, on standard error [default: 1 on a terminal]
@@ -83,7 +84,13 @@ pub(crate) struct Args {
     core_list: Option<CoreSet>,
 
     /// The same, as a mask such as 0x6
-    #[arg(short = 'c', value_name = "MASK", conflicts_with = "core_list", help_heading = "Cores")]
+    #[arg(
+        short = 'c',
+        long = "cpumask",
+        value_name = "MASK",
+        conflicts_with = "core_list",
+        help_heading = "Cores"
+    )]
     core_mask: Option<CoreSet>,
 
     /// How many cores forward
@@ -184,13 +191,6 @@ struct Ignored {
     _auto_start: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, ValueEnum)]
-pub(crate) enum Format {
-    #[default]
-    Text,
-    Json,
-}
-
 /// testpmd has two lists of flags, with `--` between them. They differ only in what `-a` means.
 fn join_halves(words: impl Iterator<Item = OsString>) -> Vec<OsString> {
     let mut words: Vec<_> = words.collect();
@@ -205,10 +205,8 @@ fn join_halves(words: impl Iterator<Item = OsString>) -> Vec<OsString> {
 impl Args {
     /// Exits with status 2 if they are wrong.
     pub(crate) fn from_command_line() -> Self {
-        let args = Self::parse_from(join_halves(std::env::args_os()));
-        if let Err(message) = args.check() {
-            Self::command().error(ErrorKind::ValueValidation, message).exit();
-        }
+        let (args, _) = cli::parse::<Self>(join_halves(std::env::args_os()));
+        args.check().unwrap_or_else(|message| cli::wrong_usage::<Self>(message));
         args
     }
 

@@ -15,6 +15,7 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use millrace_cli::internal::exit_code;
 use millrace_pktfwd::internal::pin;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
@@ -34,17 +35,11 @@ fn main() -> ExitCode {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    match pktfwd(&Args::from_command_line()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    exit_code(pktfwd(&Args::from_command_line()))
 }
 
 fn pktfwd(args: &Args) -> Result<()> {
-    let stop = Stop::on_signal().context("cannot handle signals")?;
+    let stop = Stop::on_signal()?;
     // Each core is tried before any device is touched, and the main one last.
     args.forwarding_cores().into_iter().chain([args.main_core()]).flatten().try_for_each(pin)?;
     if args.no_huge {

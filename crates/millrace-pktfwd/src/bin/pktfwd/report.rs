@@ -3,10 +3,11 @@
 use std::io::{self, Write};
 
 use ice_pmd::Path;
+use millrace_cli::internal::Format;
 use millrace_pktfwd::internal::{Mode, Totals};
 use serde::Serialize;
 
-use crate::args::{Args, Format};
+use crate::args::Args;
 use crate::forward::Moved;
 use crate::ports::{Opened, Ports};
 use crate::rfc2544::Throughput;
@@ -15,6 +16,7 @@ const MODEL_NOTE: &str = "These figures are a software model's. The forwarding c
     work, so they say nothing of a card's speed.";
 
 #[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct Report {
     forward_mode: Mode,
     /// The narrowest that any E810 port uses.
@@ -36,6 +38,7 @@ pub(crate) struct Report {
 }
 
 #[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(Default))]
 struct PortReport {
     name: String,
     driver: String,
@@ -170,5 +173,24 @@ impl Report {
             writeln!(out, "Verified by the model: {verified} frames\n{note}")?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_flags_and_json_fields_are_as_listed() {
+        let report = Report {
+            note: Some(MODEL_NOTE),
+            ports: vec![PortReport { verified: Some(0), ..Default::default() }],
+            rfc2544: vec![Throughput { trials: vec![Default::default()], ..Default::default() }],
+            ..Default::default()
+        };
+        let fields = listing::json_fields("pktfwd", &serde_json::to_value(report).unwrap());
+        listing::check("pktfwd", [listing::command_line(Args::command()), fields].concat());
     }
 }

@@ -24,6 +24,7 @@ const FEWEST_FRAMES: f64 = 100.0;
 
 /// The search for one size of frame. Its rates are of all ports together.
 #[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct Throughput {
     pub(crate) frame_size: usize,
     pub(crate) mpps: f64,
@@ -35,6 +36,7 @@ pub(crate) struct Throughput {
 }
 
 #[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct Trial {
     mpps: f64,
     offered: u64,
