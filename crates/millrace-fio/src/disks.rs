@@ -30,8 +30,9 @@ pub(crate) struct Disks {
     control: ControlThread,
     /// Those that jobs have spelt out, as opposed to those of the configuration.
     spelt: HashMap<String, Disk>,
-    /// The names of those on which the probe found nothing, before any job had written.
-    unused: HashSet<String>,
+    /// The names of those that a job was allowed to write. Each is probed only before the first
+    /// such job, and is flushed at the end.
+    written: HashSet<String>,
 }
 
 impl Disks {
@@ -43,8 +44,8 @@ impl Disks {
         let options = reactor::Options::new().pool(pool.clone());
         let runtime = Arc::new(Runtime::start(&Placement::Unpinned(1), &options)?);
         let control = ControlThread::start(runtime.clone(), settings.clone())?;
-        let (spelt, unused) = Default::default();
-        Ok(Self { settings, runtime, pool, control, spelt, unused })
+        let (spelt, written) = Default::default();
+        Ok(Self { settings, runtime, pool, control, spelt, written })
     }
 
     pub(crate) fn settings(&self) -> &Settings {
@@ -91,12 +92,12 @@ impl Disks {
     /// Refuses a disk that a job must not write.
     pub(crate) fn check_writable(&mut self, disk: &Disk, force: bool) -> Result<()> {
         ensure!(!disk.info().read_only, "disk {:?} is read-only, and the job writes", disk.name());
-        if !force && !self.unused.contains(disk.name()) {
+        if !force && !self.written.contains(disk.name()) {
             let disk = disk.clone();
             let probing = || async move { unlimited(&disk, check_unused(&disk)).await };
             self.runtime.reactors()[0].spawn(probing).wait()??;
         }
-        self.unused.insert(disk.name().into());
+        self.written.insert(disk.name().into());
         Ok(())
     }
 
@@ -106,7 +107,7 @@ impl Disks {
         let flushing = self.runtime.reactors()[0].spawn(|| async move {
             let mut outcome = Ok(());
             for disk in configured.iter().chain(spelt.values()) {
-                if self.unused.contains(disk.name()) {
+                if self.written.contains(disk.name()) {
                     outcome = outcome.and(flush(disk).await);
                 }
             }
