@@ -4,6 +4,7 @@
 
 mod avx512;
 mod compare;
+mod dist;
 mod fio;
 mod instructions;
 mod lab;
@@ -24,6 +25,8 @@ enum Task {
     Avx512(avx512::Options),
     /// Measure Millrace beside SPDK, fio, bare sockets and the kernel
     Compare(compare::Options),
+    /// Build the tarball and the Debian package in target/dist, and print their paths
+    Dist(dist::Options),
     /// Build the fio plug-in for this machine's fio, and print its path
     FioPlugin(fio::Options),
     /// Count the instructions that an operation takes, against its budget (needs Valgrind)
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Avx512(options) => avx512::run(&options),
         Task::Compare(options) => compare::run(&options),
+        Task::Dist(options) => dist::run(&options),
         Task::FioPlugin(options) => fio::run(&options),
         Task::Instructions(options) => instructions::run(&options),
         Task::Lab(options) => lab::run(&options),

@@ -6,6 +6,14 @@ use std::{env, io};
 
 use crate::process::Checked;
 
+/// The programs, each with its package.
+pub(crate) const PROGRAMS: [(&str, &str); 4] = [
+    ("tgt", "millrace-tgt"),
+    ("bdevperf", "millrace-perf"),
+    ("nvmeperf", "millrace-perf"),
+    ("pktfwd", "millrace-pktfwd"),
+];
+
 pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace")
 }
@@ -19,10 +27,17 @@ pub(crate) fn profile_dir(profile: &str) -> io::Result<PathBuf> {
     Ok(target_dir()?.join(if profile == "dev" { "debug" } else { profile }))
 }
 
+/// Cargo, in the workspace.
+pub(crate) fn bare_cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(root());
+    cargo
+}
+
 /// A Cargo command that builds in [`target_dir`], whatever Cargo's own configuration says.
 pub(crate) fn cargo(subcommand: &str) -> io::Result<Command> {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.current_dir(root()).arg(subcommand).arg("--target-dir").arg(target_dir()?);
+    let mut cargo = bare_cargo();
+    cargo.arg(subcommand).arg("--target-dir").arg(target_dir()?);
     Ok(cargo)
 }
 

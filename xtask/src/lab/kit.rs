@@ -11,15 +11,8 @@ use super::share::Share;
 use super::suites::{Blktests, CargoTests};
 use super::{Options, debian};
 use crate::process::Checked;
+use crate::workspace::PROGRAMS;
 use crate::{spdk_client, workspace};
-
-/// The programs under test, each with its package.
-const PROGRAMS: [(&str, &str); 4] = [
-    ("tgt", "millrace-tgt"),
-    ("bdevperf", "millrace-perf"),
-    ("nvmeperf", "millrace-perf"),
-    ("pktfwd", "millrace-pktfwd"),
-];
 
 /// What the feature `rdma` is built with.
 const RDMA_PACKAGES: [&str; 4] =
