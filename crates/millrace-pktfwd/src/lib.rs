@@ -28,7 +28,7 @@ mod workers;
 
 /// Compiles the manual's example.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/pktfwd.md")]
+#[doc = include_str!("../manual.md")]
 struct Manual;
 
 #[doc(hidden)]
