@@ -61,6 +61,10 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         None => build(options)?,
     };
     let out = workspace::target_dir()?.join("dist");
+    // So that a wildcard never finds the archives of an earlier version.
+    if out.exists() {
+        fs::remove_dir_all(&out)?;
+    }
     fs::create_dir_all(&out)?;
     let dist = Dist { options, bin_dir, notices: notices::text(options)?, epoch: epoch(), out };
 
