@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod api;
 mod avx512;
 mod compare;
 mod dist;
@@ -21,6 +22,8 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Compare the crates' public items with docs/api, or with MILLRACE_BLESS=1 rewrite it
+    Api,
     /// Test the E810 driver's AVX-512 path, under Bochs if need be (which needs root and Debian 12)
     Avx512(avx512::Options),
     /// Measure Millrace beside SPDK, fio, bare sockets and the kernel
@@ -41,6 +44,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
+        Task::Api => api::run(),
         Task::Avx512(options) => avx512::run(&options),
         Task::Compare(options) => compare::run(&options),
         Task::Dist(options) => dist::run(&options),

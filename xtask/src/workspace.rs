@@ -4,6 +4,8 @@ use std::path::{self, Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
 
+use serde_json::Value;
+
 use crate::process::Checked;
 
 /// The programs, each with its package.
@@ -25,6 +27,12 @@ pub(crate) fn target_dir() -> io::Result<PathBuf> {
 /// Where the programs of a Cargo profile are put.
 pub(crate) fn profile_dir(profile: &str) -> io::Result<PathBuf> {
     Ok(target_dir()?.join(if profile == "dev" { "debug" } else { profile }))
+}
+
+/// What `cargo metadata` says of each member.
+pub(crate) fn packages() -> anyhow::Result<Vec<Value>> {
+    let metadata = bare_cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
+    Ok(serde_json::from_value(serde_json::from_str::<Value>(&metadata)?["packages"].take())?)
 }
 
 /// Cargo, in the workspace.

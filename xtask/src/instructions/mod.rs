@@ -4,7 +4,6 @@
 
 mod profile;
 
-use std::env;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
@@ -15,6 +14,7 @@ use serde_json::Value;
 use self::profile::Profile;
 use crate::lab::debian;
 use crate::process::Checked;
+use crate::workspace;
 
 const TARGET: &str = "instructions";
 /// Each case runs twice, and the difference is free of its set-up. Both counts are multiples of
@@ -42,14 +42,12 @@ struct Case {
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    let metadata = cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
-    let metadata: Value = serde_json::from_str(&metadata)?;
-    let cases = select(&packages(&metadata), &options.names)?;
+    let all = workspace::packages()?;
+    let cases = select(&packages(&all), &options.names)?;
     if Command::new("valgrind").arg("--version").read().is_err() {
         debian::install(["valgrind"]).context("cannot install Valgrind; put it on the PATH")?;
     }
-    let target = metadata["target_directory"].as_str().context("cargo names no target directory");
-    let dir = Path::new(target?).join(TARGET);
+    let dir = workspace::target_dir()?.join(TARGET);
 
     let mut all_within = true;
     println!("{:<44} {:>12} {:>7}", "case", "instructions", "budget");
@@ -72,20 +70,13 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     Ok(if all_within { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn cargo() -> Command {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
-    cargo
-}
-
 /// The packages that have cases.
-fn packages(metadata: &Value) -> Vec<&str> {
+fn packages(all: &[Value]) -> Vec<&str> {
     let has_cases = |package: &&Value| {
         let mut targets = package["targets"].as_array().into_iter().flatten();
         targets.any(|target| target["name"] == TARGET && target["kind"][0] == "bench")
     };
-    let all = metadata["packages"].as_array().into_iter().flatten();
-    all.filter(has_cases).filter_map(|package| package["name"].as_str()).collect()
+    all.iter().filter(has_cases).filter_map(|package| package["name"].as_str()).collect()
 }
 
 /// The cases that `names` ask for. Only their packages are built.
@@ -107,8 +98,8 @@ fn select(packages: &[&str], names: &[String]) -> Result<Vec<Case>> {
 }
 
 fn build(package: &str) -> Result<Vec<Case>> {
-    let messages = cargo()
-        .args(["build", "--release", "--package", package, "--bench", TARGET])
+    let messages = workspace::cargo("build")?
+        .args(["--release", "--package", package, "--bench", TARGET])
         .arg("--message-format=json-render-diagnostics")
         .stderr(Stdio::inherit())
         .read()?;
