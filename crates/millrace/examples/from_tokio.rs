@@ -1,31 +1,43 @@
-//! Reads a disk's first blocks from many tokio tasks at once. It writes nothing.
+//! Writes a new file from many tokio tasks at once, and reads it back.
 //!
-//! `cargo run --example from_tokio -- 'disk.img?read_only'`
+//! `cargo run --example from_tokio`
 
 use std::error::Error;
 
 use millrace::Storage;
 use tokio::task::JoinSet;
 
+const BLOCKS: u8 = 64;
+const BLOCK_SIZE: usize = 4096;
+
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {
-    let spelling = std::env::args().nth(1).unwrap_or_else(|| "malloc:64M".into());
+    let dir = tempfile::tempdir()?;
+    // Any other spelling works as well: "malloc:1M", "tcp://127.0.0.1:4420", "pcie://0000:01:00.0".
+    let spelling = format!("file:{}/disk.img?size=1M&block_size=4k", dir.path().display());
     let disk = Storage::start()?.open(&spelling).await?;
-    let info = disk.info();
 
-    let (count, mut tasks) = (info.blocks.min(64), JoinSet::new());
-    for lba in 0..count {
-        let (disk, buf) = (disk.clone(), disk.alloc(info.block_size as usize).await?);
-        tasks.spawn(async move {
-            let (result, buf) = disk.read(lba, buf).await;
-            result.map(|()| buf.iter().any(|&byte| byte != 0))
-        });
+    let mut writes = JoinSet::new();
+    for lba in 0..BLOCKS {
+        // A pooled buffer reaches the disk without a copy. The request gives it back with its result.
+        let (disk, mut buf) = (disk.clone(), disk.alloc(BLOCK_SIZE).await?);
+        buf.fill(lba);
+        writes.spawn(async move { disk.write(lba.into(), buf).await });
     }
-    let mut used = 0;
-    while let Some(has_data) = tasks.join_next().await {
-        used += u64::from(has_data??);
+    for (result, _buf) in writes.join_all().await {
+        result?;
     }
+    disk.flush().await?;
 
-    println!("{spelling}: {used} of the first {count} blocks hold data");
+    let data = disk.read_to_vec(0, usize::from(BLOCKS) * BLOCK_SIZE).await?;
+    for (lba, block) in (0..).zip(data.chunks(BLOCK_SIZE)) {
+        assert_eq!(block, [lba; BLOCK_SIZE]);
+    }
+    println!("{spelling}: wrote and verified {BLOCKS} blocks");
     Ok(disk.close().await?)
+}
+
+#[test]
+fn it_runs() -> Result<(), Box<dyn Error>> {
+    main()
 }

@@ -13,7 +13,12 @@ type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 const STEP: usize = 1 << 20;
 
 fn main() -> Result<()> {
-    let spec: DiskSpec = std::env::args().nth(1).as_deref().unwrap_or("malloc:64M").parse()?;
+    let spelling = std::env::args().nth(1).unwrap_or_else(|| "malloc:64M".into());
+    println!("{spelling}: {} blocks hold data", scan(spelling.parse()?)?);
+    Ok(())
+}
+
+fn scan(spec: DiskSpec) -> Result<usize> {
     let runtime = Runtime::start(&Placement::Unpinned(2), &Options::new())?;
     let reactors = runtime.reactors();
     let disk = reactors[0].spawn(|| async move { millrace::open(&spec).await }).wait()??;
@@ -28,8 +33,8 @@ fn main() -> Result<()> {
         used += half.wait()??;
     }
 
-    println!("{}: {used} of {blocks} blocks hold data", disk.name());
-    Ok(reactors[0].spawn(|| async move { disk.remove().await }).wait()?)
+    reactors[0].spawn(|| async move { disk.remove().await }).wait()?;
+    Ok(used)
 }
 
 async fn count_used(disk: Disk, range: Range<u64>) -> Result<usize> {
@@ -44,4 +49,15 @@ async fn count_used(disk: Disk, range: Range<u64>) -> Result<usize> {
         used += buf.chunks(block_size).filter(|block| block.iter().any(|&byte| byte != 0)).count();
     }
     Ok(used)
+}
+
+#[test]
+fn it_counts_the_blocks_of_both_halves() -> Result<()> {
+    let (file, mut data) = (tempfile::NamedTempFile::new()?, vec![0; 3 << 20]);
+    for offset in [0, 1 << 20, (3 << 20) - 1] {
+        data[offset] = 1;
+    }
+    std::fs::write(&file, data)?;
+    assert_eq!(scan(format!("file:{}", file.path().display()).parse()?)?, 3);
+    Ok(())
 }
