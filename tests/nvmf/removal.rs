@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
-use bdev_core::{Disk, DiskOptions, IoError, NullDisk, Op};
-use nvmf_target::{Error, SubsystemOptions};
+use bdev_core::{Disk, DiskOptions, FileDisk, FileOptions, IoError, NullDisk, Op};
+use nvmf_target::{Error, SubsystemOptions, Target};
 use nvmf_tcp::ListenOptions;
+use reactor_runtime::{Options, Placement, Runtime};
 use uuid::Uuid;
 
 use crate::support::rig::{BLOCKS, TestDisk, null_disk};
@@ -290,4 +291,17 @@ fn shutting_down_names_a_disk_that_cannot_flush_and_releases_it_all_the_same() {
     let error = rig.finish(async move { target.shutdown().await }).unwrap_err();
     assert!(error.to_string().starts_with("disk \"gated\" could not be flushed"), "{error}");
     assert!(rig.disk.claim("the test").is_ok());
+}
+
+#[test]
+fn shutting_down_after_the_reactors_have_stopped_does_not_claim_to_have_flushed() {
+    let (dir, small) = (tempfile::tempdir().unwrap(), FileOptions::new().size(1 << 20));
+    let disk = Disk::new("file", FileDisk::open(dir.path().join("disk"), &small).unwrap()).unwrap();
+    let runtime = Runtime::start(&Placement::Unpinned(1), &Options::new()).unwrap();
+    let target = Target::new(runtime.reactors());
+    let subsystem = target.add_subsystem("nqn.2026-12.com.example:one", &SubsystemOptions::new());
+    subsystem.unwrap().add_namespace(&disk).unwrap();
+    drop(runtime);
+    let error = futures_lite::future::block_on(target.shutdown()).unwrap_err();
+    assert!(error.to_string().starts_with("disk \"file\" could not be flushed"), "{error}");
 }

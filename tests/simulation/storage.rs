@@ -83,7 +83,7 @@ impl Storage {
             (Layer::Volume, true) => {
                 let options =
                     StoreOptions::new().cluster_size(CLUSTER_BLOCKS as u32 * BLOCK as u32);
-                let store = Store::create(&members[0], &name, &options).await.unwrap();
+                let store = Store::create(&members[0], &name, &options.force(true)).await.unwrap();
                 let volume = store.create_thin("volume", BLOCKS * BLOCK as u64).await.unwrap();
                 Top::Volume(store, volume)
             }
@@ -97,7 +97,9 @@ impl Storage {
                     Layer::Mirror => CreateOptions::new(Level::Mirror),
                     _ => CreateOptions::new(Level::Parity(1)).strip_size(4 << 10),
                 };
-                Top::Array(Array::create(&name, &members, &options.uuid(uuid)).await.unwrap())
+                Top::Array(
+                    Array::create(&name, &members, &options.uuid(uuid).force(true)).await.unwrap(),
+                )
             }
             (_, false) => {
                 let array = Array::assemble(&members, &AssembleOptions::new().degraded(true)).await;

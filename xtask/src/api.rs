@@ -34,9 +34,9 @@ const LIBRARIES: [&str; 3] = ["serde_core", "serde_json", "uuid"];
 
 const STD: [&str; 3] = ["alloc", "core", "std"];
 
-/// Traits that the compiler implements by itself, and that are not promised.
-const INCIDENTAL: [&str; 5] =
-    ["Freeze", "RefUnwindSafe", "StructuralPartialEq", "UnsafeUnpin", "UnwindSafe"];
+/// Traits that are not promised.
+const INCIDENTAL: [&str; 6] =
+    ["Drop", "Freeze", "RefUnwindSafe", "StructuralPartialEq", "UnsafeUnpin", "UnwindSafe"];
 
 pub(crate) fn run() -> Result<ExitCode> {
     workspace::cargo("doc")?

@@ -94,6 +94,7 @@ impl Gate {
     }
 }
 
+#[doc(hidden)]
 impl Bdev for Gate {
     fn info(&self) -> BdevInfo {
         BdevInfo { blocks: self.0.lower.info().blocks, ..self.0.info.clone() }

@@ -37,6 +37,7 @@ mod info;
 mod io;
 mod malloc;
 mod null;
+mod probe;
 mod registry;
 
 pub use bdev::{Bdev, BoxFuture, Channel};
@@ -51,7 +52,6 @@ pub use info::{BdevInfo, Identity};
 pub use io::{FanOut, Hook, Io, Op, Ticket};
 pub use malloc::MallocDisk;
 pub use null::NullDisk;
-pub use registry::Registry;
 
 /// For Millrace's own crates. Nothing here is covered by the compatibility promise.
 #[doc(hidden)]
@@ -60,4 +60,6 @@ pub mod internal {
     pub use crate::file::survive_file_size_limit;
     pub use crate::gate::Gate;
     pub use crate::io::{Slots, free_spare_slots, into_buf, pass_on, plain_segment, raw_segments};
+    pub use crate::probe::{Found, probe, probe_through};
+    pub use crate::registry::Registry;
 }

@@ -13,6 +13,9 @@ pub enum StoreError {
     #[error("the volume store on disk {disk:?} cannot be opened: {reason}")]
     #[non_exhaustive]
     Unusable { disk: String, reason: String },
+    #[error("disk {disk:?} holds {what}, which is overwritten only if that is forced")]
+    #[non_exhaustive]
+    Occupied { disk: String, what: String },
     /// A name, a size or an option is not allowed.
     #[error("{0}")]
     Invalid(String),

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
 use bdev_core::Disk;
+use bdev_core::internal::probe;
 use futures_channel::{mpsc, oneshot};
 
 use crate::base::Base;
@@ -24,18 +25,24 @@ use crate::volume::Volume;
 #[must_use]
 pub struct StoreOptions {
     cluster_size: u32,
+    force: bool,
 }
 
 impl StoreOptions {
     /// Clusters of 4 MiB.
     pub fn new() -> Self {
-        Self { cluster_size: 4 << 20 }
+        Self { cluster_size: 4 << 20, force: false }
     }
 
     /// The unit of space, a power of two from 16 KiB to 1 GiB. The first write to a cluster zeroes
     /// or copies all of it, and each cluster in use takes about 17 bytes of memory.
     pub fn cluster_size(self, cluster_size: u32) -> Self {
-        Self { cluster_size }
+        Self { cluster_size, ..self }
+    }
+
+    /// Overwrites whatever the disk holds.
+    pub fn force(self, force: bool) -> Self {
+        Self { force, ..self }
     }
 }
 
@@ -80,7 +87,10 @@ impl<T> Future for Reply<T> {
 pub struct Store(pub(crate) Arc<Shared>);
 
 impl Store {
-    /// Makes an empty store on `disk`, **whatever that holds**. Call it on a reactor.
+    /// Makes an empty store on `disk`. Call it on a reactor.
+    ///
+    /// A disk with a file system, a partition table or a volume manager's metadata is refused,
+    /// unless that is [forced](StoreOptions::force).
     pub async fn create(
         disk: &Disk,
         name: &str,
@@ -92,6 +102,11 @@ impl Store {
             return Err(StoreError::ReadOnly(format!("disk {:?} is read-only", disk.name())));
         }
         let (claim, base) = (disk.claim("a volume store")?, Base::open(disk)?);
+        if !options.force
+            && let Some(found) = probe(&disk.channel()?).await?
+        {
+            return Err(StoreError::Occupied { disk: disk.name().into(), what: found.to_string() });
+        }
         base.write_superblocks(SUPERBLOCKS, &superblock.encode()).await?;
         let mut space = Space::new(&superblock);
         space.settle(0);

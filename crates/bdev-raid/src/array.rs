@@ -58,10 +58,16 @@ impl Array {
     /// change is stored, and the disk is being rebuilt; one that was dropped from this array and is
     /// unchanged, only where it has missed writes.
     ///
-    /// A disk with any other metadata of Millrace's is refused, unless `force` is set.
-    pub async fn add(&self, disk: &Disk, force: bool) -> Result<usize, RaidError> {
+    /// A disk that holds anything else is refused, as by [`create`](Self::create).
+    pub async fn add(&self, disk: &Disk) -> Result<usize, RaidError> {
         let disk = disk.clone();
-        self.shared.command(async move |port| members::add(port, &disk, force).await).await
+        self.shared.command(async move |port| members::add(port, &disk, false).await).await
+    }
+
+    /// As [`add`](Self::add), whatever `disk` holds. All of it is rebuilt.
+    pub async fn force_add(&self, disk: &Disk) -> Result<usize, RaidError> {
+        let disk = disk.clone();
+        self.shared.command(async move |port| members::add(port, &disk, true).await).await
     }
 
     /// Stops using `disk`, waits for the writes in flight to it, and gives it up. A member that the

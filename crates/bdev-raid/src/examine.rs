@@ -1,5 +1,6 @@
 //! Reading and erasing the superblock of a disk that no array is using.
 
+use bdev_core::internal::probe;
 use bdev_core::{Disk, DiskChannel, IoError};
 use dma_buffer::{Buf, Pool};
 use uuid::Uuid;
@@ -99,6 +100,16 @@ impl Contents {
             Self::Member(label) => format!("a member of array {:?}", label.superblock.name),
         };
         Err(RaidError::Occupied { disk: disk.name().into(), what })
+    }
+}
+
+/// Refuses a disk that has a file system, a partition table or a volume manager's metadata.
+pub(crate) async fn check_unused(disk: &Disk) -> Result<(), RaidError> {
+    let name = || disk.name().into();
+    match probe(&disk.channel()?).await {
+        Ok(None) => Ok(()),
+        Ok(Some(found)) => Err(RaidError::Occupied { disk: name(), what: found.to_string() }),
+        Err(cause) => Err(RaidError::Io { disk: name(), cause }),
     }
 }
 

@@ -73,7 +73,7 @@ impl CreateOptions {
         Self { uuid: Some(uuid), ..self }
     }
 
-    /// Uses members that hold Millrace's metadata, too.
+    /// Uses the members whatever they hold.
     pub fn force(self, force: bool) -> Self {
         Self { force, ..self }
     }

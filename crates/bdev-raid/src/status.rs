@@ -27,6 +27,7 @@ pub struct Status {
     /// The blocks of members that were rewritten because reading them failed.
     pub repaired_blocks: u64,
     /// The regions that are marked in the write-intent bitmap.
+    #[doc(hidden)]
     pub marked_regions: usize,
     /// Why assembly did not use some of the disks that it was given.
     pub left_out: Vec<String>,

@@ -82,7 +82,6 @@ mod error;
 mod open;
 #[cfg_attr(not(feature = "pcie"), path = "pci/absent.rs")]
 mod pci;
-mod probe;
 mod spec;
 mod storage;
 
@@ -102,17 +101,17 @@ pub use open::open;
 pub use reactor_runtime as reactor;
 pub use spec::DiskSpec;
 pub use storage::{AsyncDisk, Storage};
+pub use uuid::Uuid;
 
 /// For Millrace's own crates. Nothing here is covered by the compatibility promise.
 #[doc(hidden)]
 pub mod internal {
-    pub use bdev_core::internal::survive_file_size_limit;
+    pub use bdev_core::internal::{Found, probe, probe_through, survive_file_size_limit};
     pub use dma_buffer::internal::forgo_reserved_hugepages;
 
     pub use crate::open::{HostTuning, open_as, open_tuned};
     #[cfg(any(feature = "pcie", feature = "rdma", feature = "tcp"))]
     pub use crate::open::{Several, connect};
-    pub use crate::probe::{Found, probe, probe_through};
     pub use crate::spec::edit::{
         absolute, block_size, file_size, is_read_only, lasting, path, stand_in, uses_aio,
         with_option,

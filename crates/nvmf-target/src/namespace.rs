@@ -17,6 +17,7 @@ use std::sync::{Arc, Weak};
 use bdev_core::{Claim, Disk, DiskError, DiskEvent, IoError};
 use futures_channel::oneshot;
 use futures_lite::future::or;
+use reactor_runtime::Handle;
 
 pub(crate) use self::identity::{Identifier, Identifiers};
 pub use self::identity::{NamespaceOptions, keep_reservations_in};
@@ -101,13 +102,11 @@ impl State {
 }
 
 impl Subsystem {
-    /// Serves `disk` as namespace `nsid`, or as the lowest free one, and returns the NSID.
+    /// Serves `disk` under the lowest free NSID, and returns that.
     ///
     /// It claims the disk. Hosts are told when the disk grows, and the namespace goes if it does.
-    pub fn add_namespace(&self, disk: &Disk, nsid: Option<u32>) -> Result<u32, Error> {
-        let mut options = NamespaceOptions::new();
-        options.nsid = nsid;
-        self.add_namespace_with(disk, &options)
+    pub fn add_namespace(&self, disk: &Disk) -> Result<u32, Error> {
+        self.add_namespace_with(disk, &NamespaceOptions::new())
     }
 
     /// The same, with more to choose. No two namespaces of a target may share an identifier.
@@ -239,7 +238,7 @@ impl Subsystem {
 
 /// Flushes, all at once, the disks that have a cache. It must run on a reactor.
 pub(crate) async fn flush(mut disks: Vec<Disk>) -> Result<(), Error> {
-    disks.retain(|disk| disk.info().volatile_cache && !disk.info().read_only);
+    disks.retain(needs_flush);
     let flushes: Vec<_> =
         disks.iter().map(|disk| disk.channel().map(|channel| channel.flush())).collect();
     let mut outcome = Ok(());
@@ -255,4 +254,15 @@ pub(crate) async fn flush(mut disks: Vec<Disk>) -> Result<(), Error> {
         outcome = outcome.and(result);
     }
     outcome
+}
+
+/// As [`flush`], from any thread. It fails if `reactor` has stopped, and there was work for it.
+pub(crate) async fn flush_on(reactor: &Handle, disks: Vec<Disk>) -> Result<(), Error> {
+    let Some(first) = disks.iter().find(|disk| needs_flush(disk)) else { return Ok(()) };
+    let stopped = Error::Flush { disk: first.name().into(), cause: IoError::Aborted };
+    reactor.spawn(|| flush(disks)).await.unwrap_or(Err(stopped))
+}
+
+fn needs_flush(disk: &Disk) -> bool {
+    disk.info().volatile_cache && !disk.info().read_only
 }

@@ -335,3 +335,14 @@ impl fmt::Debug for Subsystem {
         f.debug_tuple("Subsystem").field(&self.0.nqn).finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_serial_number_never_changes() {
+        let nqn = "nqn.2026-12.local.millrace:disk0".parse().unwrap();
+        assert_eq!(default_serial(&nqn), "0D675E25579B5C8CBE87");
+    }
+}

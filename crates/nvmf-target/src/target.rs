@@ -143,15 +143,13 @@ impl Target {
             .await;
 
         let subsystems = self.subsystems();
-        let disks =
-            subsystems.iter().flat_map(Subsystem::namespaces).map(|(_, disk)| disk).collect();
-        // With the reactor gone, nothing more can be done for the disks.
-        let flushed = self.0.reactors[0].spawn(|| namespace::flush(disks)).await;
+        let disks = subsystems.iter().flat_map(Subsystem::namespaces).map(|(_, disk)| disk);
+        let flushed = namespace::flush_on(&self.0.reactors[0], disks.collect()).await;
         for subsystem in &subsystems {
             subsystem.retire().await;
         }
         lock(&self.0.subsystems).clear();
-        flushed.unwrap_or(Ok(()))
+        flushed
     }
 }
 

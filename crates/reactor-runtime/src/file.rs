@@ -20,7 +20,7 @@ use crate::blocking::Share;
 /// The most helper threads that one file takes.
 const HELPERS: usize = 16;
 
-/// An open file on the current reactor.
+/// An open file on the current reactor: the simplest user of [`op::submit`], by which that is tested.
 ///
 /// Transfers own their buffer and give it back, on failure too. Dropping one of these futures does
 /// not stop the transfer; its buffer returns to the pool when the kernel has let go.
@@ -51,11 +51,6 @@ impl File {
             .await
     }
 
-    /// Makes completed writes durable, as `fdatasync` does.
-    pub async fn sync_data(&self) -> io::Result<()> {
-        self.run(None, |_| FileOp::Sync).await.0.map(drop)
-    }
-
     async fn transfer(
         &self,
         buf: Buf,
@@ -66,21 +61,11 @@ impl File {
         if i64::try_from(offset).is_err() {
             return (Err(io::Error::from_raw_os_error(libc::EINVAL)), buf);
         }
-        let (result, buf) = self.run(Some(buf), op).await;
-        (result, buf.expect("a transfer keeps its buffer"))
-    }
-
-    async fn run(
-        &self,
-        buf: Option<Buf>,
-        op: impl FnOnce(NonNull<[libc::iovec]>) -> FileOp,
-    ) -> (io::Result<usize>, Option<Buf>) {
-        let (start, iov_len) =
-            buf.as_ref().map_or((NonNull::dangling(), 0), |buf| (buf.as_non_null(), buf.len()));
+        let (start, iov_len) = (buf.as_non_null(), buf.len());
         let pending = Rc::new(Pending {
             open: self.0.clone(),
             segment: [libc::iovec { iov_base: start.as_ptr().cast(), iov_len }],
-            buf: Cell::new(buf),
+            buf: Cell::new(Some(buf)),
             result: Cell::new(None),
             waker: Cell::new(None),
         });
@@ -92,7 +77,7 @@ impl File {
             pending.waker.set(Some(cx.waker().clone()));
             pending.result.take().map_or(Poll::Pending, Poll::Ready)
         });
-        (result.await, pending.buf.take())
+        (result.await, pending.buf.take().expect("a transfer keeps its buffer"))
     }
 }
 

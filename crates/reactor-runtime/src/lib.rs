@@ -1,7 +1,7 @@
 //! A thread-per-core executor.
 //!
-//! A [`Reactor`] runs tasks that need not be `Send`, [`Poller`]s, timers, sockets and files, all on
-//! one thread. It spins while there is work and sleeps shortly after there is none. It uses
+//! A [`Reactor`] runs tasks that need not be `Send`, [`Poller`]s, timers and sockets, all on one
+//! thread. It spins while there is work and sleeps shortly after there is none. It uses
 //! io_uring, or epoll and Linux AIO where that is forbidden.
 //!
 //! A [`Runtime`] starts one reactor a core. They share nothing, and talk through [`Handle`]s:
@@ -21,7 +21,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! A program can also own a reactor, and [`step`](Reactor::step) it from its own loop.
+//! A program can also own a reactor, and [`step`](Reactor::step) it from its own loop. The
+//! example `custom_poller` has a poller that lets its reactor sleep.
 //!
 //! The free functions of this crate act on the current reactor, and panic outside one.
 
@@ -50,7 +51,6 @@ mod watched;
 
 pub use blocking::spawn_blocking;
 pub use cores::{CoreSet, ParseCoresError};
-pub use file::File;
 pub use mailbox::{Handle, Remote, Stopped};
 pub use options::{Backend, Options, PollMode};
 pub use poller::{Idle, Poller, PollerGuard, add_poller};
@@ -65,6 +65,7 @@ pub use task::{Task, spawn, yield_now};
 pub mod internal {
     pub use crate::blocking::{Chore, Share};
     pub use crate::cores::leave_reactors;
+    pub use crate::file::File;
     pub use crate::file::op::{Carrier, Completion, Engine, FileOp, submit};
     pub use crate::net::internal::{connect_with, poll_peek};
     pub use crate::net::nic::{NapiId, busy_poll};

@@ -7,8 +7,9 @@ use std::thread;
 
 use dma_buffer::Pool;
 use futures_lite::future::{poll_once, zip};
+use reactor_runtime::internal::File;
 use reactor_runtime::net::{TcpListener, TcpStream};
-use reactor_runtime::{Backend, File, Options, Reactor, spawn};
+use reactor_runtime::{Backend, Options, Reactor, spawn};
 use rustix::event::{PollFd, PollFlags, poll};
 
 fn reactors() -> [Reactor; 2] {
@@ -125,7 +126,6 @@ fn more_transfers_than_any_queue_holds_all_land_direct_or_buffered() {
             for task in (0..700).map(round_trip).collect::<Vec<_>>() {
                 task.await;
             }
-            file.sync_data().await.unwrap();
             let (result, _) = file.read_at(pool.try_alloc(4096).unwrap(), 1 << 30).await;
             assert_eq!(result.unwrap(), 0);
         });

@@ -25,7 +25,7 @@ macro_rules! test {
             "use bdev_core::{DiskChannel, FanOut, Io};\n",
             "use dma_buffer::Buf;\n",
             "use packet_core::{Burst, Packet, TxQueue};\n",
-            "use reactor_runtime::{File, Reactor};\n",
+            "use reactor_runtime::{Reactor, internal::File};\n",
             "fn look<T: ?Sized>(_: &T) {}\n",
             "fn case(", stringify!($(mut $name: $type),*), ")", stringify!($body), "\n",
             "```",

@@ -17,7 +17,7 @@ each! { assert_not_impl_any(Send, Sync):
     Box<dyn bdev_core::Channel>,
     nvme_host::QueuePair,
     nvme_pcie::Drive,
-    reactor_runtime::File,
+    reactor_runtime::internal::File,
     reactor_runtime::PollerGuard,
     reactor_runtime::Reactor,
     reactor_runtime::Task<()>,

@@ -193,7 +193,14 @@ mod tests {
         };
         assert_eq!(uuid(EXT4, Some(7)), "e272766f-0787-5e95-96ce-1be9f9dccddd");
         assert_eq!(uuid(XFS, Some(7)), "a33bc1df-edc9-591c-965f-92158681127a");
-        assert_eq!(uuid(CLUSTERED[0], None), "1c09c2c7-5e23-5f5a-99d5-bce17d31085d");
+        assert_eq!(uuid(0x9123_683e, Some(7)), uuid(EXT4, Some(7)));
+        assert_eq!(uuid(0x2fc1_2fc1, None), "8ef4b2d1-9833-59b0-8c3e-8e2b0e5915bd");
+        assert_eq!(uuid(0x0102_1994, None), "391a5e9a-46bc-5652-a2f6-bd17ad557bbf");
+        let network = [0x6969, 0xff53_4d42, 0xfe53_4d42, 0x00c3_6400, 0x6573_5546];
+        for magic in network.into_iter().chain([0x0116_1970, 0x7461_636f, 0x0bd0_0bd0, 0x4750_4653])
+        {
+            assert_eq!(uuid(magic, None), "1c09c2c7-5e23-5f5a-99d5-bce17d31085d");
+        }
     }
 
     #[test]
@@ -208,6 +215,8 @@ mod tests {
                 device("", &[("wwid", "nvme.1b36-31-51454d55-00000001")]),
                 "8b30ae27-eb5a-5121-a5d8-b4e6f965c5fe",
             ),
+            (device("", &[("wwid", "eui.0025385b")]), "3d7f83f4-e4c2-5482-9bce-806626214bbd"),
+            (device("", &[("wwid", "uuid.1b2c-3d4e")]), "43f83f10-4a13-5ccf-9ff5-40a9be3b467d"),
             (device("", &[("dm/uuid", "LVM-abc")]), "dfc95d4e-4ca6-5420-b79f-a60ce9aa5423"),
             (device("", &[("md/uuid", "1b2c-3d4e")]), "b0e37101-fa64-562c-bcb4-0902729c54d6"),
         ] {

@@ -1,6 +1,7 @@
 //! Names, identifiers and claims.
 
-use bdev_core::{Disk, DiskOptions, NullDisk, Op, Registry};
+use bdev_core::internal::Registry;
+use bdev_core::{Disk, DiskOptions, NullDisk, Op};
 use futures_lite::future::block_on;
 use uuid::Uuid;
 

@@ -287,7 +287,9 @@ fn what_was_acknowledged_is_there_after_a_power_cut() {
         let gone = Store::open(&drive.after_power_cut(3).disk("base")).await;
         assert_says(gone.unwrap_err(), "disk \"base\" holds no volume store");
         let options = StoreOptions::new().cluster_size(2 * CLUSTER as u32);
-        let again = Store::create(store.disk(), "again", &options).await.unwrap();
+        let refusal = Store::create(store.disk(), "again", &options).await.unwrap_err();
+        assert!(refusal.to_string().contains("holds a Millrace volume store"), "{refusal}");
+        let again = Store::create(store.disk(), "again", &options.force(true)).await.unwrap();
         assert_eq!((after_cut().await.info(), again.volumes().len()), (again.info(), 0));
     });
 }

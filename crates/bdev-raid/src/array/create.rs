@@ -9,7 +9,7 @@ use zerocopy::FromZeros;
 use super::Array;
 use super::members::{check_fit, rows_of};
 use crate::error::RaidError;
-use crate::examine::{inspect, zero};
+use crate::examine::{check_unused, inspect, zero};
 use crate::format::{MAX_NAME, Slot, Standing, Superblock};
 use crate::layout::Layout;
 use crate::options::{CreateOptions, Level};
@@ -22,7 +22,9 @@ impl Array {
     /// When this returns the superblocks are stored and the array can be used. Copies and parity are
     /// made to agree in the background, and whatever is written is protected at once.
     ///
-    /// Only Millrace's own metadata is recognised and refused here, so probe the disks first.
+    /// A member with a file system, a partition table or a volume manager's metadata is refused,
+    /// unless that is [forced](CreateOptions::force). An array with no superblock is made again at
+    /// each start, so it refuses only Millrace's own metadata.
     pub async fn create(
         name: &str,
         members: &[Disk],
@@ -34,6 +36,9 @@ impl Array {
         let seats = seats.collect::<Result<_, _>>()?;
         for disk in members.iter().filter(|_| !options.force) {
             inspect(disk).await?.check_blank(disk)?;
+            if options.superblock {
+                check_unused(disk).await?;
+            }
         }
         let shared = Arc::new(Shared::new(superblock, seats, options.pace));
         let port = Port::of(&shared)?;

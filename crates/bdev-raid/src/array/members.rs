@@ -10,7 +10,7 @@ use reactor_runtime::time::sleep;
 use uuid::Uuid;
 
 use crate::error::RaidError;
-use crate::examine::{Contents, Label, inspect, zero};
+use crate::examine::{Contents, Label, check_unused, inspect, zero};
 use crate::format::{Slot, Standing, Superblock};
 use crate::layout::Layout;
 use crate::lock::WHOLE;
@@ -111,7 +111,10 @@ async fn former_label(array: &Superblock, disk: &Disk) -> Result<Option<Label>, 
             }
             Ok(Some(label))
         }
-        other => other.check_blank(disk).map(|()| None),
+        other => {
+            other.check_blank(disk)?;
+            check_unused(disk).await.map(|()| None)
+        }
     }
 }
 

@@ -46,6 +46,10 @@ fn an_impossible_array_is_refused_with_its_cause_and_nothing_is_written() {
     let taken = drives(2);
     taken[1].poke(0, b"MILLRACELVOLSTOR");
     assert_says(Rig::create(taken, options(Level::Mirror)), "\"d1\" holds Millrace's metadata");
+    let in_use = drives(2);
+    in_use[0].poke(0, b"XFSB");
+    assert_says(Rig::create(in_use.clone(), options(Level::Mirror)), "\"d0\" holds an XFS file");
+    Rig::create(in_use, options(Level::Mirror).force(true)).unwrap();
 }
 
 #[test]
@@ -57,6 +61,9 @@ fn an_impossible_change_is_refused() {
     assert_says(rig.remove(1), "cannot do without disk \"d1\"");
     assert_says(rig.add(&rig.disks[1]), "in use by array \"a\"");
     assert_says(rig.add(&drive(ROWS - 1, 0).disk("small")), "the array needs 2080");
+    let in_use = drive(ROWS, 0);
+    in_use.poke(0, b"XFSB");
+    assert_says(rig.add(&in_use.disk("in use")), "holds an XFS file system");
     let stranger = Rig::filled(Level::Mirror, 2).cut([0]).remove(0);
     assert_says(rig.add(&stranger.disk("stranger")), "holds a member of array");
     assert_says(Rig::salvage([rig.cut(1..3), vec![stranger]].concat()), "different arrays");

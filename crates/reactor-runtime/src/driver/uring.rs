@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use dma_buffer::Pool;
-use io_uring::types::{Fd, FsyncFlags, SubmitArgs, Timespec};
+use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use rustix::event::epoll::EventFlags;
 use rustix::event::{EventfdFlags, eventfd};
@@ -70,7 +70,6 @@ impl Uring {
     pub(crate) unsafe fn start(&self, fd: RawFd, op: FileOp, key: usize) {
         let fd = Fd(fd);
         let entry = match op {
-            FileOp::Sync => opcode::Fsync::new(fd).flags(FsyncFlags::DATASYNC).build(),
             FileOp::Read { offset, segments } => {
                 // SAFETY: the caller keeps the list valid.
                 match self.shape(unsafe { segments.as_ref() }) {

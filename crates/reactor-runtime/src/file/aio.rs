@@ -21,7 +21,6 @@ use crate::state::State;
 const DEPTH: usize = 512;
 const BATCH: usize = 128;
 
-const IOCB_CMD_FDSYNC: u16 = 3;
 const IOCB_CMD_PREADV: u16 = 7;
 const IOCB_CMD_PWRITEV: u16 = 8;
 const IOCB_FLAG_RESFD: u32 = 1;
@@ -54,13 +53,11 @@ impl Context {
         block.aio_lio_opcode = match op {
             FileOp::Read { .. } => IOCB_CMD_PREADV,
             FileOp::Write { .. } => IOCB_CMD_PWRITEV,
-            FileOp::Sync => IOCB_CMD_FDSYNC,
         };
-        if let FileOp::Read { offset, segments } | FileOp::Write { offset, segments, .. } = op {
-            block.aio_buf = segments.as_ptr().expose_provenance() as u64;
-            block.aio_nbytes = segments.len() as u64;
-            block.aio_offset = offset as i64;
-        }
+        let (FileOp::Read { offset, segments } | FileOp::Write { offset, segments, .. }) = op;
+        block.aio_buf = segments.as_ptr().expose_provenance() as u64;
+        block.aio_nbytes = segments.len() as u64;
+        block.aio_offset = offset as i64;
         if let FileOp::Write { durable: true, .. } = op {
             block.aio_rw_flags = libc::RWF_DSYNC;
         }
@@ -130,10 +127,7 @@ impl Aio {
     /// As for [`submit`](super::op::submit).
     pub(super) unsafe fn start(&mut self, fd: RawFd, op: FileOp, key: usize) {
         let mut block = self.context.block(fd, op, key);
-        // A sync takes no flags, and always goes to one of the kernel's workers.
-        if !matches!(op, FileOp::Sync) {
-            block.aio_rw_flags |= libc::RWF_NOWAIT;
-        }
+        block.aio_rw_flags |= libc::RWF_NOWAIT;
         self.queued.push_back(block);
     }
 

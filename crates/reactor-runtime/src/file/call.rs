@@ -66,7 +66,6 @@ impl Call {
                     let flags = if durable { libc::RWF_DSYNC } else { 0 };
                     libc::pwritev2(self.fd, at, count, offset as libc::off_t, flags)
                 }
-                FileOp::Sync => libc::fdatasync(self.fd) as isize,
             }
         };
         match result {

@@ -87,8 +87,6 @@ pub enum FileOp {
         segments: NonNull<[libc::iovec]>,
         durable: bool,
     },
-    /// `fdatasync`.
-    Sync,
 }
 
 /// Whoever owns an operation's memory and wants its result.

@@ -5,8 +5,11 @@
 
 use std::fmt;
 
-use bdev_core::{BdevInfo, DiskChannel, IoError};
 use dma_buffer::{Buf, Pool};
+
+use crate::channel::DiskChannel;
+use crate::error::IoError;
+use crate::info::BdevInfo;
 
 const KIB: u64 = 1024;
 const MAX_BLOCK: usize = 64 << 10;
