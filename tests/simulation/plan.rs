@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use nvme_host::Policy;
-use nvmf_rdma::Keys;
+use nvmf_rdma::MemoryKeys;
 
 use crate::journal::listed;
 
@@ -96,7 +96,7 @@ pub(crate) struct HostPlan {
     pub(crate) policy: Policy,
     pub(crate) header_digest: bool,
     pub(crate) data_digest: bool,
-    pub(crate) keys: Keys,
+    pub(crate) keys: MemoryKeys,
     pub(crate) connections: usize,
     pub(crate) keep_alive: Duration,
     pub(crate) io_timeout: Duration,
@@ -210,7 +210,7 @@ impl HostPlan {
             policy: pick(rng, &[Policy::Failover, Policy::Sticky, round_robin, Policy::LeastQueue]),
             header_digest: corrupts || one_in(rng, 3),
             data_digest: corrupts || one_in(rng, 3),
-            keys: pick(rng, &[Keys::Automatic, Keys::Arena]),
+            keys: pick(rng, &[MemoryKeys::Automatic, MemoryKeys::Arena]),
             connections: pick(rng, &[1, 1, 1, 2]),
             keep_alive,
             io_timeout: Duration::from_secs(pick(rng, &[1, 3, 30])),

@@ -80,7 +80,7 @@ impl Port {
         match &self.medium {
             Medium::Tcp(network) => tcp::connector(network, host),
             Medium::Rdma(Adapter { verbs, .. }) => {
-                connector_on(verbs.clone(), self.address, &HostOptions::new().keys(host.keys))
+                connector_on(verbs.clone(), self.address, &HostOptions::new().memory_keys(host.keys))
             }
         }
     }

@@ -12,6 +12,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use bdev_core::{Bdev, BdevInfo};
 use nvme_spec::Nqn;
 use nvme_spec::identify::IdentifyController;
 
@@ -133,7 +134,7 @@ impl Controller {
     /// Reads its health log. This fails without a connection, and does not wait for one. Any
     /// executor may await it.
     pub async fn health(&self) -> Result<Health, Error> {
-        health::health(self).await.map(Health::from)
+        health::health(self).await.map(Health::new)
     }
 
     /// The events that it has reported since the last call, oldest first; at most the last 64. The
@@ -190,6 +191,11 @@ impl Controller {
     /// One of its namespaces, for [`Disk::new`](bdev_core::Disk::new).
     pub fn namespace(&self, nsid: u32) -> Result<Namespace, Error> {
         Multipath::only(self).namespace(nsid)
+    }
+
+    /// The size, limits and abilities of one of its namespaces.
+    pub fn namespace_info(&self, nsid: u32) -> Result<BdevInfo, Error> {
+        self.namespace(nsid).map(|namespace| namespace.info())
     }
 
     /// Lets the commands in flight finish, fails other requests as removed, tells the controller

@@ -129,6 +129,19 @@ struct Names {
     eui64: [u8; 8],
 }
 
+impl Names {
+    fn identity(&self, fallback: Option<Uuid>) -> Option<Identity> {
+        let given = |name: [u8; 16]| (name != [0; 16]).then_some(name);
+        let Self { uuid, nguid, eui64 } = *self;
+        let derived = || (eui64 != [0; 8]).then(|| Uuid::new_v5(&FROM_EUI64, &eui64));
+        let uuid = given(uuid).or(given(nguid)).map(Uuid::from_bytes).or_else(derived);
+        let uuid = uuid.or(fallback)?;
+        let mut identity = Identity::new(uuid);
+        identity.nguid = given(nguid).unwrap_or(identity.nguid);
+        Some(identity)
+    }
+}
+
 /// A namespace that can be used.
 #[derive(Clone, Debug)]
 pub(crate) struct Description {
@@ -176,14 +189,7 @@ impl Description {
     }
 
     pub(crate) fn identity(&self) -> Option<Identity> {
-        let given = |name: [u8; 16]| (name != [0; 16]).then_some(name);
-        let Names { uuid, nguid, eui64 } = self.names;
-        let derived = || (eui64 != [0; 8]).then(|| Uuid::new_v5(&FROM_EUI64, &eui64));
-        let uuid = given(uuid).or(given(nguid)).map(Uuid::from_bytes).or_else(derived);
-        let uuid = uuid.or(self.fallback)?;
-        let mut identity = Identity::new(uuid);
-        identity.nguid = given(nguid).unwrap_or(identity.nguid);
-        Some(identity)
+        self.names.identity(self.fallback)
     }
 
     /// Why `other` cannot serve a disk that was described as this, if it cannot. The disk's users
@@ -296,4 +302,16 @@ fn disk_info(controller: &Abilities, id: &IdentifyNamespace, block_size: u32) ->
         info.numa_node = local.numa_node;
     }
     info
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_identity_of_a_namespace_with_only_an_eui64_never_changes() {
+        let names = Names { eui64: [1, 2, 3, 4, 5, 6, 7, 8], ..Names::default() };
+        let golden = uuid!("85881e9f-fd81-5051-a22f-ed1168429177");
+        assert_eq!(names.identity(Some(Uuid::max())), Some(Identity::new(golden)));
+    }
 }

@@ -8,7 +8,7 @@ use std::{fmt, io};
 pub enum ErrorKind {
     /// A name or an option is wrong in itself.
     InvalidInput,
-    /// Nothing listens at the address, or there is no way to it.
+    /// Nothing listens at the address, or there is no way to it. For a drive: it cannot be opened.
     Unreachable,
     /// What listens there is not an NVMe target.
     NotNvme,

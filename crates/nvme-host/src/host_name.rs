@@ -101,6 +101,14 @@ mod tests {
     }
 
     #[test]
+    fn derived_names_and_identifiers_never_change() {
+        let id = "5bdbde54-f2ee-5ff4-98c9-5cae4594fd00";
+        assert_eq!(with(&[("/etc/machine-id", "abc")]).nqn.as_str(), format!("{UUID_FORM}{id}"));
+        let named = HostName::parse("nqn.2026-01.com.example:me").unwrap();
+        assert_eq!(named.id, uuid!("c86d1659-ebc0-5dce-beee-e4e18db9b818"));
+    }
+
+    #[test]
     fn machines_without_an_id_do_not_share_a_name() {
         assert_ne!(with(&[("/etc/machine-id", "")]), with(&[("/etc/machine-id", "")]));
     }

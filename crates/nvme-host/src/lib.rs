@@ -14,6 +14,23 @@
 //!     let controller = Controller::connect(connector, subsystem, &options).await?;
 //!     Ok(Disk::new("remote0", controller.namespace(1)?)?)
 //! }
+//! # reactor_runtime::Reactor::new(&Default::default())?.block_on(async {
+//! # let target = nvmf_target::Target::new(&[reactor_runtime::Handle::current()]);
+//! # let subsystem = target.add_subsystem("nqn.2026-12.com.example:one", &Default::default())?;
+//! # subsystem.add_namespace(&Disk::new("ram0", bdev_core::MallocDisk::new(4096, 256)?)?)?;
+//! # subsystem.allow_any_host(true);
+//! # let listener = nvmf_tcp::listen(&target, "127.0.0.1:0".parse()?, &Default::default())?;
+//! # subsystem.add_listener(&listener)?;
+//! # let address = listener.address();
+//!
+//! // On a reactor:
+//! let disk = first_disk(nvmf_tcp::connector(address, &nvmf_tcp::HostOptions::new())).await?;
+//! let (result, _buf) = disk.channel()?.read(0, reactor_runtime::pool().alloc(4096).await?).await;
+//! result?;
+//! disk.remove().await;
+//! # Ok::<(), Box<dyn std::error::Error>>(target.shutdown().await?)
+//! # })?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
 //! When a connection breaks or a command times out, the host closes all of the controller's

@@ -65,7 +65,7 @@ impl Options {
 
     /// The name by which targets know this host. The default is the one in `/etc/nvme/hostnqn`,
     /// or else one derived from the machine's id, or else one that lasts as long as the process.
-    pub fn host_nqn(self, nqn: &str) -> Self {
+    pub fn host_nqn(self, nqn: impl Into<String>) -> Self {
         Self { host_nqn: Some(nqn.into()), ..self }
     }
 

@@ -10,10 +10,7 @@ use std::collections::VecDeque;
 use std::error::Error;
 use std::process::ExitCode;
 
-use bdev_core::{Bdev, Op};
-use dma_buffer::Pool;
-use nvme_host::Options;
-use nvme_pcie::Drive;
+use nvme_pcie::{Drive, Op, Options, Pool};
 use sha2::{Digest, Sha256};
 
 const TOTAL_LEN: u64 = 4 << 20;
@@ -46,7 +43,7 @@ fn inspect(drive: &Drive) -> Result<(), Box<dyn Error>> {
     println!("{}, serial number {}, firmware {}", about.model, about.serial, about.firmware);
 
     let nsid = *controller.namespaces().first().ok_or("the drive has no namespace")?;
-    let namespace = controller.namespace(nsid)?.info();
+    let namespace = controller.namespace_info(nsid)?;
     let block_size = u64::from(namespace.block_size);
     println!("namespace {nsid}: {} blocks of {block_size} bytes", namespace.blocks);
 

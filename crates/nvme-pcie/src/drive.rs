@@ -18,12 +18,12 @@ use crate::transport::connector;
 /// A drive that makes progress only when it is polled.
 ///
 /// ```no_run
-/// use bdev_core::Op;
+/// use nvme_pcie::{Drive, Op, Options, Pool};
 ///
-/// let drive = nvme_pcie::Drive::open("0000:01:00.0", &nvme_host::Options::new())?;
+/// let drive = Drive::open("0000:01:00.0", &Options::new())?;
 /// let queue = drive.queue_pair()?;
 /// let mut io = queue.io(Op::Read, 0, 8);
-/// io.push_buf(dma_buffer::Pool::new(1 << 20).try_alloc(8 * 512)?);
+/// io.push_buf(Pool::new(1 << 20).try_alloc(8 * 512)?);
 /// let (result, io) = drive.wait(queue.run(1, io));
 /// result?;
 /// drive.close()?;

@@ -5,14 +5,14 @@
 //!
 //! ```no_run
 //! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
-//! let controller = nvme_pcie::attach("0000:01:00.0", &nvme_host::Options::new()).await?;
+//! let controller = nvme_pcie::attach("0000:01:00.0", &nvme_pcie::Options::new()).await?;
 //! let disk = bdev_core::Disk::new("ssd", controller.namespace(1)?)?;
 //! # Ok(())
 //! # }
 //! ```
 //!
 //! A [`Drive`] is the same driver for a program with a loop of its own. It needs no reactor and
-//! starts no thread. The example `bare_driver` shows it with several reads in flight.
+//! starts no thread. The example `bare_driver` uses one. The example `bare_driver` shows it with several reads in flight.
 //!
 //! A late command is aborted. If that fails, or the controller reports a fatal error, it is reset
 //! and the unfinished requests are repeated. A drive that is unplugged or breaks the protocol is
@@ -31,8 +31,10 @@ mod transport;
 
 use std::sync::Arc;
 
+pub use bdev_core::{Io, IoError, Op};
+pub use dma_buffer::{Buf, Pool};
 use nvme_host::internal::error;
-use nvme_host::{Controller, Error, ErrorKind, Options};
+pub use nvme_host::{Controller, Error, ErrorKind, Options, QueuePair};
 use vfio_pci::{Address, Function};
 
 pub use self::drive::Drive;

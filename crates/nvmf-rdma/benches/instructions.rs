@@ -12,7 +12,7 @@ use bdev_core::{Disk, NullDisk};
 use instruction_count::{Case, uncounted};
 use nvme_host::Controller;
 use nvmf_rdma::internal::{Profile, Sim, connector_on, listen_on};
-use nvmf_rdma::{HostOptions, Keys, ListenOptions};
+use nvmf_rdma::{HostOptions, MemoryKeys, ListenOptions};
 use nvmf_target::{SubsystemOptions, Target};
 use reactor_runtime::{Options, Reactor, pool, spawn};
 
@@ -25,10 +25,10 @@ struct Load {
     write: bool,
     depth: u64,
     shared: bool,
-    keys: Keys,
+    keys: MemoryKeys,
 }
 
-const READ: Load = Load { host: false, write: false, depth: 32, shared: true, keys: Keys::Windows };
+const READ: Load = Load { host: false, write: false, depth: 32, shared: true, keys: MemoryKeys::Windows };
 
 fn main() {
     let host = |name, run| Case::new(name, run).without("*device_work");
@@ -40,7 +40,7 @@ fn main() {
         target("target-read-depth-1", |count| run(Load { depth: 1, ..READ }, count)),
         target("target-write", |count| run(Load { write: true, ..READ }, count)),
         host("host-read", |count| run(Load { host: true, ..READ }, count)),
-        host("host-read-arena", |count| run(Load { host: true, keys: Keys::Arena, ..READ }, count)),
+        host("host-read-arena", |count| run(Load { host: true, keys: MemoryKeys::Arena, ..READ }, count)),
     ]);
 }
 
@@ -57,7 +57,7 @@ fn run(load: Load, count: u64) -> u64 {
     subsystem.add_listener(&listener).unwrap();
 
     let (done, each) = (Rc::new(Cell::new(0)), count.div_ceil(load.depth));
-    let connector = connector_on(sim.clone(), address, &HostOptions::new().keys(load.keys));
+    let connector = connector_on(sim.clone(), address, &HostOptions::new().memory_keys(load.keys));
     let counter = done.clone();
     let traffic = host.enter(|| {
         spawn(async move {

@@ -15,7 +15,7 @@ use crate::verbs::Verbs;
 /// What the keys that a host gives its target can reach. None ever covers a buffer pool.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Keys {
+pub enum MemoryKeys {
     /// Windows if the device has them and holds a peer to their bounds, and otherwise an arena.
     #[default]
     Automatic,
@@ -29,7 +29,7 @@ pub enum Keys {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct HostOptions {
-    keys: Keys,
+    keys: MemoryKeys,
 }
 
 impl HostOptions {
@@ -39,7 +39,7 @@ impl HostOptions {
     }
 
     /// Chooses what the target's keys reach.
-    pub fn keys(mut self, keys: Keys) -> Self {
+    pub fn memory_keys(mut self, keys: MemoryKeys) -> Self {
         self.keys = keys;
         self
     }
@@ -53,7 +53,7 @@ pub fn connector_on<V: Verbs>(verbs: V, address: SocketAddr, options: &HostOptio
 struct Rdma<V> {
     verbs: V,
     address: SocketAddr,
-    keys: Keys,
+    keys: MemoryKeys,
 }
 
 impl<V: Verbs> Transport for Rdma<V> {

@@ -58,7 +58,7 @@ use std::net::SocketAddr;
 use nvme_host::Connector;
 use nvmf_target::{Listener, Target};
 
-pub use host::{HostOptions, Keys};
+pub use host::{HostOptions, MemoryKeys};
 pub use target::ListenOptions;
 
 #[cfg(feature = "rdma")]

@@ -10,6 +10,7 @@
 
 mod address;
 mod bar;
+#[doc(hidden)]
 pub mod barrier;
 mod bus;
 mod dma;
@@ -18,16 +19,27 @@ mod iova;
 mod locked;
 mod memory;
 mod soft;
+#[doc(hidden)]
 pub mod sysfs;
 mod vfio;
 
+#[doc(hidden)]
 pub use address::{Address, ParseAddressError};
+#[doc(hidden)]
 pub use bar::{Bar, Register, Registers};
+#[doc(hidden)]
 pub use bus::{Bus, Machine};
+#[doc(hidden)]
 pub use dma::{DmaMapping, DmaSpace};
+#[doc(hidden)]
 pub use function::{Function, Ids};
+#[doc(hidden)]
 pub use iova::Iova;
+#[doc(hidden)]
 pub use locked::lockable;
+#[doc(hidden)]
 pub use memory::DmaMemory;
+#[doc(hidden)]
 pub use soft::{DmaFault, SoftIommu};
+#[doc(hidden)]
 pub use vfio::open;

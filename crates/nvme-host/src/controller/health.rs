@@ -35,8 +35,8 @@ pub struct Health {
     pub media_errors: u128,
 }
 
-impl From<log::Health> for Health {
-    fn from(log: log::Health) -> Self {
+impl Health {
+    pub(super) fn new(log: log::Health) -> Self {
         let bytes = |units: u128| units.saturating_mul(log::Health::DATA_UNIT_BYTES.into());
         Self {
             critical_warning: log.critical_warning,

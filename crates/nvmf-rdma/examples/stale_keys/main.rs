@@ -7,7 +7,7 @@ mod script;
 
 use std::error::Error;
 
-use nvmf_rdma::Keys;
+use nvmf_rdma::MemoryKeys;
 use nvmf_rdma::internal::System;
 use reactor_runtime::{Options, Reactor};
 
@@ -17,9 +17,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err(usage.into());
     };
     let keys = match keys.as_str() {
-        "auto" => Keys::Automatic,
-        "windows" => Keys::Windows,
-        "arena" => Keys::Arena,
+        "auto" => MemoryKeys::Automatic,
+        "windows" => MemoryKeys::Windows,
+        "arena" => MemoryKeys::Arena,
         _ => return Err(usage.into()),
     };
     let findings =

@@ -15,7 +15,7 @@ use nvme_spec::rdma::ConnectAccept;
 use nvme_spec::register::{Cap, Csts, Register};
 use nvme_spec::{AdminOpcode, Command, Completion, SglKind, Status};
 use nvmf_rdma::internal::{Peer, PeerListener, Remote, Verbs, connector_on};
-use nvmf_rdma::{HostOptions, Keys};
+use nvmf_rdma::{HostOptions, MemoryKeys};
 use reactor_runtime::{Task, pool, spawn};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -45,7 +45,7 @@ pub(crate) enum Finding {
 pub(crate) async fn run<V: Verbs>(
     verbs: V,
     address: SocketAddr,
-    keys: Keys,
+    keys: MemoryKeys,
 ) -> Vec<(Probe, Finding)> {
     use Probe::*;
     let listener = PeerListener::new(&verbs, address).expect("cannot listen");
@@ -108,12 +108,12 @@ struct Attachment<V: Verbs> {
 }
 
 impl<V: Verbs> Attachment<V> {
-    async fn new(verbs: &V, address: SocketAddr, keys: Keys, listener: &PeerListener<V>) -> Self {
+    async fn new(verbs: &V, address: SocketAddr, keys: MemoryKeys, listener: &PeerListener<V>) -> Self {
         let accept = async || {
             let answer = ConnectAccept { crqsize: 32.into(), ..Default::default() };
             listener.accept(answer.as_bytes(), 32).await.expect("cannot accept")
         };
-        let connector = connector_on(verbs.clone(), address, &HostOptions::new().keys(keys));
+        let connector = connector_on(verbs.clone(), address, &HostOptions::new().memory_keys(keys));
         let options = nvme_host::Options::new().queue_depth(4).reconnect_for(Duration::ZERO);
         let connecting = spawn(async move {
             Controller::connect(connector, "nqn.2026-12.local.millrace:keys", &options).await

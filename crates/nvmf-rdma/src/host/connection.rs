@@ -14,7 +14,7 @@ use nvme_spec::{Command, Completion};
 use reactor_runtime::internal::Watched;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Keys;
+use super::MemoryKeys;
 use super::commands::{Commands, Stores};
 use crate::group::{Group, Member, Seat};
 use crate::pair::{Outcome, Sizes};
@@ -85,7 +85,7 @@ impl<V: Verbs> Connection<V> {
     pub(super) async fn open(
         verbs: &V,
         address: SocketAddr,
-        keys: Keys,
+        keys: MemoryKeys,
         spec: QueueSpec,
     ) -> Result<Self, Error> {
         let no_route = |cause: io::Error| {
@@ -131,17 +131,17 @@ impl<V: Verbs> Connection<V> {
         }
     }
 
-    fn new(verbs: &V, id: Watched<Rc<V::Id>>, keys: Keys, spec: QueueSpec) -> io::Result<Self> {
+    fn new(verbs: &V, id: Watched<Rc<V::Id>>, keys: MemoryKeys, spec: QueueSpec) -> io::Result<Self> {
         let group = Group::find(verbs.devices().of(id.get_ref())?, None)?;
         let (capabilities, depth) = (group.device().capabilities(), u32::from(spec.depth));
         let (name, most) = (&capabilities.name, capabilities.queue_entries);
         let unsupported = |cause| Err(io::Error::new(io::ErrorKind::Unsupported, cause));
         let windows = match (keys, capabilities.windows) {
-            (Keys::Windows, Windows::Absent) => {
+            (MemoryKeys::Windows, Windows::Absent) => {
                 return unsupported(format!("{name} has no memory windows; use an arena"));
             }
-            (Keys::Windows, _) | (Keys::Automatic, Windows::Bounded) => true,
-            (Keys::Automatic | Keys::Arena, _) => false,
+            (MemoryKeys::Windows, _) | (MemoryKeys::Automatic, Windows::Bounded) => true,
+            (MemoryKeys::Automatic | MemoryKeys::Arena, _) => false,
         };
         if depth >= most {
             return unsupported(format!("{name} has queues of {most} entries; lower the depth"));

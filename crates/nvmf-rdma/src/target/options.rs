@@ -78,6 +78,8 @@ impl ListenOptions {
     /// Lets commands hold at most `count` buffers of `unit` bytes from the reactors' pool, over all
     /// listeners with the same figures. The count is divided among the reactors, of which none gets
     /// fewer than `per_reactor`. By default only the pool's budget bounds them.
+    // For SPDK's transport options.
+    #[doc(hidden)]
     pub fn data_buffers(self, count: u32, unit: u32, per_reactor: u32) -> Self {
         let buffers = Some(Buffers { unit, count, per_reactor });
         Self { limits: Limits { buffers, ..self.limits }, ..self }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bdev_core::{Disk, Op};
 use nvme_host::ErrorKind;
 use nvmf_rdma::internal::{Profile, connector_on, listen_on};
-use nvmf_rdma::{HostOptions, Keys};
+use nvmf_rdma::{HostOptions, MemoryKeys};
 use reactor_runtime::{pool, spawn};
 
 use crate::rig::{ADDRESS, BLOCK, BLOCKS, IP, NQN, Rig, pattern, roce_with, shared, unshared};
@@ -38,10 +38,10 @@ pub(crate) async fn verify(disk: Disk, seed: u64, rounds: u64) {
 fn data_survives_on_every_kind_of_device_in_any_order() {
     let plain = roce_with(|profile| profile.capabilities.invalidates = false);
     let cases = [
-        (Profile::roce(), Keys::Windows),
-        (Profile::roce(), Keys::Arena),
-        (plain, Keys::Windows),
-        (Profile::iwarp(), Keys::Automatic),
+        (Profile::roce(), MemoryKeys::Windows),
+        (Profile::roce(), MemoryKeys::Arena),
+        (plain, MemoryKeys::Windows),
+        (Profile::iwarp(), MemoryKeys::Automatic),
     ];
     for (seed, (profile, keys)) in (0..).zip(cases) {
         for options in [shared(), unshared(), shared().max_queue_depth(3).in_capsule_len(0)] {
@@ -62,7 +62,7 @@ fn a_connect_that_the_device_has_overlooked_is_brought_to_light() {
     profile.capabilities.overlooks_first_message = true;
     for options in [shared(), unshared()] {
         let rig = Rig::with(profile.clone(), &options);
-        let (_controller, disk) = rig.attach(Keys::Automatic);
+        let (_controller, disk) = rig.attach(MemoryKeys::Automatic);
         rig.finish(verify(disk, 1, 2));
         assert_eq!((rig.target.connections(), rig.ended("connect_timeout")), (2, 0));
     }
@@ -70,7 +70,7 @@ fn a_connect_that_the_device_has_overlooked_is_brought_to_light() {
 
 #[test]
 fn scattered_data_discards_and_flushes_work_with_either_kind_of_key() {
-    for keys in [Keys::Windows, Keys::Arena] {
+    for keys in [MemoryKeys::Windows, MemoryKeys::Arena] {
         let rig = Rig::new();
         let (_controller, disk) = rig.attach(keys);
         rig.finish(async move {
@@ -101,7 +101,7 @@ fn data_is_copied_when_the_pool_cannot_be_registered() {
     let stingy = roce_with(|profile| profile.lockable = 3 << 20);
     let options = nvmf_rdma::ListenOptions::new().max_transfer(128 << 10).max_queue_depth(16);
     let rig = Rig::with(stingy, &options);
-    let (_controller, disk) = rig.attach(Keys::Automatic);
+    let (_controller, disk) = rig.attach(MemoryKeys::Automatic);
     rig.finish(verify(disk, 1, 8));
     assert_eq!(rig.sim.census().srqs, 0);
     // Asking costs a system call, so neither end asks again for each of the hundreds of commands.
@@ -129,7 +129,7 @@ fn discovery_lists_each_listener_and_each_device_has_its_own_queues() {
     );
 
     for (seed, at) in (0..).zip([ADDRESS, (IP, 4421).into(), (second, 4421).into()]) {
-        let controller = rig.try_attach(at, Keys::Automatic).unwrap();
+        let controller = rig.try_attach(at, MemoryKeys::Automatic).unwrap();
         rig.finish(verify(Disk::new("remote", controller.namespace(1).unwrap()).unwrap(), seed, 1));
     }
     assert_eq!(rig.sim.census().srqs, 2);
@@ -139,7 +139,7 @@ fn discovery_lists_each_listener_and_each_device_has_its_own_queues() {
 fn a_failure_to_connect_says_why() {
     let rig = Rig::new();
     let failure = |at: SocketAddr| {
-        let error = rig.try_attach(at, Keys::Automatic).unwrap_err();
+        let error = rig.try_attach(at, MemoryKeys::Automatic).unwrap_err();
         (error.kind(), error.to_string())
     };
     rig.target.set_max_connections(0);
@@ -156,9 +156,9 @@ fn a_failure_to_connect_says_why() {
 /// Interrupts verifying I/O again and again. It must see no error and no wrong data.
 fn survives(interrupt: impl Fn(&Rig)) {
     for (seed, (profile, keys)) in (0..).zip([
-        (Profile::roce(), Keys::Windows),
-        (Profile::roce(), Keys::Arena),
-        (Profile::iwarp(), Keys::Arena),
+        (Profile::roce(), MemoryKeys::Windows),
+        (Profile::roce(), MemoryKeys::Arena),
+        (Profile::iwarp(), MemoryKeys::Arena),
     ]) {
         let rig = Rig::on(2, profile, &shared());
         rig.sim.shuffle(seed);
@@ -201,7 +201,7 @@ fn a_device_that_is_removed_under_load_is_let_go_and_used_again_when_it_returns(
 #[test]
 fn a_host_that_dies_under_load_leaves_nothing_behind() {
     let rig = Rig::new();
-    let (controller, disk) = rig.attach(Keys::Windows);
+    let (controller, disk) = rig.attach(MemoryKeys::Windows);
     rig.start(verify(disk, 1, 100)).detach();
     while rig.gate.take_seen().is_empty() {
         rig.step();
@@ -210,7 +210,7 @@ fn a_host_that_dies_under_load_leaves_nothing_behind() {
     drop(controller);
     rig.settle();
     assert_eq!((rig.target.connections(), rig.sim.census().shared_receives), (0, 512));
-    rig.finish(verify(rig.attach(Keys::Windows).1, 2, 2));
+    rig.finish(verify(rig.attach(MemoryKeys::Windows).1, 2, 2));
 }
 
 #[test]

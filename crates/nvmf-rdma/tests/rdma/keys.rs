@@ -4,13 +4,13 @@
 mod script;
 
 use nvme_host::ErrorKind;
-use nvmf_rdma::Keys;
+use nvmf_rdma::MemoryKeys;
 use nvmf_rdma::internal::{Profile, Windows};
 
 use self::script::Finding::{self, Contained, Refused};
 use crate::rig::{ADDRESS, IP, Rig, roce_with, shared};
 
-fn findings(profile: Profile, keys: Keys) -> Vec<Finding> {
+fn findings(profile: Profile, keys: MemoryKeys) -> Vec<Finding> {
     let rig = Rig::with(profile, &shared());
     let findings = rig.finish(script::run(rig.sim.clone(), (IP, 4421).into(), keys));
     findings.into_iter().map(|(_, finding)| finding).collect()
@@ -18,16 +18,16 @@ fn findings(profile: Profile, keys: Keys) -> Vec<Finding> {
 
 #[test]
 fn a_windows_key_is_refused_once_its_command_has_ended() {
-    assert_eq!(findings(Profile::roce(), Keys::Automatic), [Refused; 4]);
+    assert_eq!(findings(Profile::roce(), MemoryKeys::Automatic), [Refused; 4]);
 }
 
 #[test]
 fn an_arenas_key_reaches_only_its_own_connection() {
     let unbounded = roce_with(|profile| profile.capabilities.windows = Windows::Unbounded);
     for (profile, keys) in [
-        (Profile::roce(), Keys::Arena),
-        (Profile::iwarp(), Keys::Automatic),
-        (unbounded, Keys::Automatic),
+        (Profile::roce(), MemoryKeys::Arena),
+        (Profile::iwarp(), MemoryKeys::Automatic),
+        (unbounded, MemoryKeys::Automatic),
     ] {
         assert_eq!(findings(profile, keys), [Contained, Contained, Contained, Refused]);
     }
@@ -36,7 +36,7 @@ fn an_arenas_key_reaches_only_its_own_connection() {
 #[test]
 fn asking_for_windows_that_the_device_lacks_says_so() {
     let error =
-        Rig::with(Profile::iwarp(), &shared()).try_attach(ADDRESS, Keys::Windows).unwrap_err();
+        Rig::with(Profile::iwarp(), &shared()).try_attach(ADDRESS, MemoryKeys::Windows).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.to_string().contains("sim0 has no memory windows"), "{error}");
 }
@@ -44,7 +44,7 @@ fn asking_for_windows_that_the_device_lacks_says_so() {
 #[test]
 fn with_windows_neither_end_registers_anything_for_remote_access() {
     let rig = Rig::new();
-    let (_controller, disk) = rig.attach(Keys::Windows);
+    let (_controller, disk) = rig.attach(MemoryKeys::Windows);
     rig.finish(crate::both_ends::verify(disk, 1, 8));
     let census = rig.sim.census();
     assert_eq!((census.exposed_bytes, census.open_windows), (0, 0));

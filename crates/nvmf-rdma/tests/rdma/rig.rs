@@ -9,7 +9,7 @@ use bdev_core::{Disk, MallocDisk, NullDisk};
 use dma_buffer::Pool;
 use nvme_host::Controller;
 use nvmf_rdma::internal::{Census, Profile, Sim, connector_on, listen_on};
-use nvmf_rdma::{HostOptions, Keys, ListenOptions};
+use nvmf_rdma::{HostOptions, MemoryKeys, ListenOptions};
 use nvmf_target::{Listener, Subsystem, SubsystemOptions, Target};
 use reactor_runtime::internal::{VirtualClock, with_virtual_clock};
 use reactor_runtime::{Options, Reactor, Task};
@@ -138,13 +138,13 @@ impl Rig {
     pub(crate) fn try_attach(
         &self,
         at: SocketAddr,
-        keys: Keys,
+        keys: MemoryKeys,
     ) -> Result<Controller, nvme_host::Error> {
-        let connector = connector_on(self.sim.clone(), at, &HostOptions::new().keys(keys));
+        let connector = connector_on(self.sim.clone(), at, &HostOptions::new().memory_keys(keys));
         self.finish(async { Controller::connect(connector, NQN, &nvme_host::Options::new()).await })
     }
 
-    pub(crate) fn attach(&self, keys: Keys) -> (Controller, Disk) {
+    pub(crate) fn attach(&self, keys: MemoryKeys) -> (Controller, Disk) {
         let controller = self.try_attach(ADDRESS, keys).unwrap();
         let disk = Disk::new("remote", controller.namespace(1).unwrap()).unwrap();
         (controller, disk)

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use futures_lite::future::or;
 use nvme_spec::{Command, Direction, Sgl, SglKind};
 use nvmf_rdma::internal::{Failure, Peer, PeerListener, Remote, Sim, connector_on};
-use nvmf_rdma::{HostOptions, Keys};
+use nvmf_rdma::{HostOptions, MemoryKeys};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::ADDRESS;
@@ -31,8 +31,8 @@ pub(super) fn run(stage: &Stage, sim: &Sim, has_arena: bool, input: &mut Input<'
     let server = Server::new(stage, |_| None);
     let listener = stage.reactor.enter(|| PeerListener::new(sim, ADDRESS)).unwrap();
     stage.start(accept_all(listener, server.clone(), editor.clone()));
-    let keys = if has_arena { Keys::Arena } else { Keys::Automatic };
-    let connector = connector_on(sim.clone(), ADDRESS, &HostOptions::new().keys(keys));
+    let keys = if has_arena { MemoryKeys::Arena } else { MemoryKeys::Automatic };
+    let connector = connector_on(sim.clone(), ADDRESS, &HostOptions::new().memory_keys(keys));
     Visit { stage, server: &server, editor: &editor, connector, steps }
         .run(SUBSYSTEM, host::options());
     server.check(stage);
