@@ -17,19 +17,6 @@ use crate::transport::connector;
 
 /// A drive that makes progress only when it is polled.
 ///
-/// ```no_run
-/// use nvme_pcie::{Drive, Op, Options, Pool};
-///
-/// let drive = Drive::open("0000:01:00.0", &Options::new())?;
-/// let queue = drive.queue_pair()?;
-/// let mut io = queue.io(Op::Read, 0, 8);
-/// io.push_buf(Pool::new(1 << 20).try_alloc(8 * 512)?);
-/// let (result, io) = drive.wait(queue.run(1, io));
-/// result?;
-/// drive.close()?;
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-///
 /// Another thread takes a clone of the [`controller`](Self::controller), and makes and polls a
 /// [`QueuePair`] of its own. The drive must still be polled, every few milliseconds or oftener,
 /// for it sets up queues and recovers from errors.

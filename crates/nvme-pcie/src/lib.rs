@@ -12,7 +12,25 @@
 //! ```
 //!
 //! A [`Drive`] is the same driver for a program with a loop of its own. It needs no reactor and
-//! starts no thread. The example `bare_driver` uses one. The example `bare_driver` shows it with several reads in flight.
+//! starts no thread. The example `bare_driver` keeps several reads in flight.
+//!
+//! ```
+//! use nvme_pcie::{Op, Pool};
+//!
+//! # let model = nvme_model::Model::builder().namespace(512, 2048).build();
+//! # let _running = model.run_in_thread();
+//! # let drive = nvme_pcie::internal::open_function(model.function(), &Default::default())?;
+//! // `drive` is from `Drive::open("0000:01:00.0", &Options::new())`.
+//! let block_size = drive.controller().namespace_info(1)?.block_size as usize;
+//! let (queue, pool) = (drive.queue_pair()?, Pool::new(1 << 20));
+//! let mut io = queue.io(Op::Read, 0, 8);
+//! io.push_buf(pool.try_alloc(8 * block_size)?);
+//! let (result, io) = drive.wait(queue.run(1, io));
+//! result?;
+//! assert_eq!(io.data_len(), 8 * block_size);
+//! drive.close()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 //!
 //! A late command is aborted. If that fails, or the controller reports a fatal error, it is reset
 //! and the unfinished requests are repeated. A drive that is unplugged or breaks the protocol is

@@ -12,7 +12,7 @@ use bdev_core::{Disk, NullDisk};
 use instruction_count::{Case, uncounted};
 use nvme_host::Controller;
 use nvmf_rdma::internal::{Profile, Sim, connector_on, listen_on};
-use nvmf_rdma::{HostOptions, MemoryKeys, ListenOptions};
+use nvmf_rdma::{HostOptions, ListenOptions, MemoryKeys};
 use nvmf_target::{SubsystemOptions, Target};
 use reactor_runtime::{Options, Reactor, pool, spawn};
 
@@ -28,7 +28,8 @@ struct Load {
     keys: MemoryKeys,
 }
 
-const READ: Load = Load { host: false, write: false, depth: 32, shared: true, keys: MemoryKeys::Windows };
+const READ: Load =
+    Load { host: false, write: false, depth: 32, shared: true, keys: MemoryKeys::Windows };
 
 fn main() {
     let host = |name, run| Case::new(name, run).without("*device_work");
@@ -40,7 +41,9 @@ fn main() {
         target("target-read-depth-1", |count| run(Load { depth: 1, ..READ }, count)),
         target("target-write", |count| run(Load { write: true, ..READ }, count)),
         host("host-read", |count| run(Load { host: true, ..READ }, count)),
-        host("host-read-arena", |count| run(Load { host: true, keys: MemoryKeys::Arena, ..READ }, count)),
+        host("host-read-arena", |count| {
+            run(Load { host: true, keys: MemoryKeys::Arena, ..READ }, count)
+        }),
     ]);
 }
 

@@ -1,7 +1,21 @@
 //! NVMe over RDMA, for both ends: [`listen`] gives an `nvmf-target` a listener, and [`connector`]
 //! gives `nvme-host` the way to one. It serves RoCE, iWARP and InfiniBand, by IP address.
 //!
-//! ```no_run
+//! ```
+//! # // The test runs on a simulated device.
+//! # mod nvmf_rdma {
+//! #     pub use ::nvmf_rdma::{HostOptions, ListenOptions};
+//! #     use ::nvmf_rdma::internal::{Profile, Sim, connector_on, listen_on};
+//! #     use nvmf_target::{Listener, Target};
+//! #     use std::{io::Result, net::SocketAddr};
+//! #     thread_local!(static SIM: Sim = Sim::new([192, 0, 2, 1].into(), Profile::roce()));
+//! #     pub fn listen(target: &Target, at: SocketAddr, options: &ListenOptions) -> Result<Listener> {
+//! #         listen_on(SIM.with(Sim::clone), target, at, options)
+//! #     }
+//! #     pub fn connector(at: SocketAddr, options: &HostOptions) -> Result<nvme_host::Connector> {
+//! #         Ok(connector_on(SIM.with(Sim::clone), at, options))
+//! #     }
+//! # }
 //! use bdev_core::{Disk, MallocDisk};
 //! use nvme_host::Controller;
 //! use nvmf_rdma::{HostOptions, ListenOptions};

@@ -2,6 +2,7 @@
 
 mod bare;
 mod cases;
+mod chart;
 mod cpu;
 mod disks;
 mod fio;
@@ -54,6 +55,9 @@ pub(crate) struct Options {
     /// Also write every run's figures here
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// Also draw the ratios to SPDK here, as SVG
+    #[arg(long, value_name = "FILE", requires = "spdk")]
+    chart: Option<PathBuf>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
@@ -85,6 +89,9 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     if let Some(path) = &options.json {
         let json = summary::json(&rig.describe(), &rows);
         fs::write(path, format!("{json:#}\n")).with_context(|| format!("cannot write {path:?}"))?;
+    }
+    if let Some(path) = &options.chart {
+        fs::write(path, chart::draw(&rows)).with_context(|| format!("cannot write {path:?}"))?;
     }
     let failed = rows.iter().any(|row| matches!(row.outcome, Outcome::Failed(_)));
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })

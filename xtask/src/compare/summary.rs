@@ -48,13 +48,17 @@ pub(super) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 }
 
 #[derive(Serialize)]
-struct Ratio {
-    median: f64,
-    least: f64,
-    most: f64,
+pub(super) struct Ratio {
+    pub(super) median: f64,
+    pub(super) least: f64,
+    pub(super) most: f64,
 }
 
 impl Ratio {
+    pub(super) fn of_iops(pairs: &[Pair]) -> Self {
+        Self::of(pairs, iops)
+    }
+
     /// Of each pair, and not of the sides' medians: neighbouring runs share the machine's mood.
     fn of(pairs: &[Pair], figure: impl Fn(&Sample) -> f64) -> Self {
         let ratios = || pairs.iter().map(|[ours, theirs]| figure(ours) / figure(theirs));
@@ -95,7 +99,7 @@ fn line(case: &Case, pairs: &[Pair]) -> String {
         1e6.. => format!("{:.2}M", iops / 1e6),
         _ => format!("{:.1}k", iops / 1e3),
     });
-    let Ratio { median: ratio, least, most } = Ratio::of(pairs, iops);
+    let Ratio { median: ratio, least, most } = Ratio::of_iops(pairs);
     let [our_cores, their_cores] = sides(|sample| Some(sample.cores));
     let (range, cores) =
         (format!("{least:.2}-{most:.2}"), format!("{our_cores:.1} / {their_cores:.1}"));
@@ -118,7 +122,7 @@ pub(super) fn json(machine: &str, rows: &[Row]) -> Value {
         match outcome {
             Outcome::Measured(pairs) => {
                 let named = |[ours, theirs]: &Pair| json!({"ours": ours, "theirs": theirs});
-                json["ratio"] = json!(Ratio::of(pairs, iops));
+                json["ratio"] = json!(Ratio::of_iops(pairs));
                 json["ratio_per_core"] = json!(Ratio::of(pairs, per_core));
                 json["pairs"] = pairs.iter().map(named).collect();
             }

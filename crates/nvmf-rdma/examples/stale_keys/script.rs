@@ -108,7 +108,12 @@ struct Attachment<V: Verbs> {
 }
 
 impl<V: Verbs> Attachment<V> {
-    async fn new(verbs: &V, address: SocketAddr, keys: MemoryKeys, listener: &PeerListener<V>) -> Self {
+    async fn new(
+        verbs: &V,
+        address: SocketAddr,
+        keys: MemoryKeys,
+        listener: &PeerListener<V>,
+    ) -> Self {
         let accept = async || {
             let answer = ConnectAccept { crqsize: 32.into(), ..Default::default() };
             listener.accept(answer.as_bytes(), 32).await.expect("cannot accept")

@@ -131,7 +131,12 @@ impl<V: Verbs> Connection<V> {
         }
     }
 
-    fn new(verbs: &V, id: Watched<Rc<V::Id>>, keys: MemoryKeys, spec: QueueSpec) -> io::Result<Self> {
+    fn new(
+        verbs: &V,
+        id: Watched<Rc<V::Id>>,
+        keys: MemoryKeys,
+        spec: QueueSpec,
+    ) -> io::Result<Self> {
         let group = Group::find(verbs.devices().of(id.get_ref())?, None)?;
         let (capabilities, depth) = (group.device().capabilities(), u32::from(spec.depth));
         let (name, most) = (&capabilities.name, capabilities.queue_entries);

@@ -35,8 +35,9 @@ fn an_arenas_key_reaches_only_its_own_connection() {
 
 #[test]
 fn asking_for_windows_that_the_device_lacks_says_so() {
-    let error =
-        Rig::with(Profile::iwarp(), &shared()).try_attach(ADDRESS, MemoryKeys::Windows).unwrap_err();
+    let error = Rig::with(Profile::iwarp(), &shared())
+        .try_attach(ADDRESS, MemoryKeys::Windows)
+        .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.to_string().contains("sim0 has no memory windows"), "{error}");
 }

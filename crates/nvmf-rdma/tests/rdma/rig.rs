@@ -9,7 +9,7 @@ use bdev_core::{Disk, MallocDisk, NullDisk};
 use dma_buffer::Pool;
 use nvme_host::Controller;
 use nvmf_rdma::internal::{Census, Profile, Sim, connector_on, listen_on};
-use nvmf_rdma::{HostOptions, MemoryKeys, ListenOptions};
+use nvmf_rdma::{HostOptions, ListenOptions, MemoryKeys};
 use nvmf_target::{Listener, Subsystem, SubsystemOptions, Target};
 use reactor_runtime::internal::{VirtualClock, with_virtual_clock};
 use reactor_runtime::{Options, Reactor, Task};
