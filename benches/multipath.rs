@@ -74,7 +74,7 @@ fn serve() -> (Subsystem, [Listener; 2]) {
     let disk =
         Disk::new("null", NullDisk::new(IO_SIZE as u32, 1 << 20)).expect("the size is valid");
     let subsystem = target.add_subsystem(NQN, &SubsystemOptions::new()).expect("the name is valid");
-    subsystem.add_namespace(&disk, None).expect("the subsystem is empty");
+    subsystem.add_namespace(&disk).expect("the subsystem is empty");
     subsystem.allow_any_host(true);
     let listeners = [(); 2].map(|()| {
         let listener = nvmf_tcp::listen(&target, ([127, 0, 0, 1], 0).into(), &ListenOptions::new());

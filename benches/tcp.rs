@@ -74,7 +74,7 @@ fn serve(zero_copy: bool) -> SocketAddr {
         if zero_copy { Disk::new("null", LikeADrive(null)) } else { Disk::new("null", null) };
     let disk = disk.expect("the size is valid");
     let subsystem = target.add_subsystem(NQN, &SubsystemOptions::new()).expect("the name is valid");
-    subsystem.add_namespace(&disk, None).expect("the subsystem is empty");
+    subsystem.add_namespace(&disk).expect("the subsystem is empty");
     subsystem.allow_any_host(true);
     let listener = nvmf_tcp::listen(&target, ([127, 0, 0, 1], 0).into(), &ListenOptions::new());
     let listener = listener.expect("loopback has a free port");

@@ -143,7 +143,7 @@ fn a_remote_target_gets_the_requests_that_are_counted() {
     let (target, disk) =
         (Target::new(runtime.reactors()), Disk::new("null", NullDisk::new(4096, 256)).unwrap());
     let subsystem = target.add_subsystem(NQN, &SubsystemOptions::new()).unwrap();
-    subsystem.add_namespace(&disk, None).unwrap();
+    subsystem.add_namespace(&disk).unwrap();
     subsystem.allow_any_host(true);
     let own = target.clone();
     let listen =

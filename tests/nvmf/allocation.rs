@@ -10,7 +10,7 @@ fn steady_reads_and_writes_allocate_nothing() {
     for (format, flow_control) in [(Format::PLAIN, false), (Format::DIGESTS, true)] {
         // Not behind the gate, which keeps a record of each request.
         let (rig, ram) = (Rig::with(2, 64 * MIB), MallocDisk::new(BLOCK as u32, BLOCKS).unwrap());
-        rig.subsystem.add_namespace(&Disk::new("ram", ram).unwrap(), None).unwrap();
+        rig.subsystem.add_namespace(&Disk::new("ram", ram).unwrap()).unwrap();
         let (_admin, mut io) = rig.associate(format, Connect { flow_control, ..Connect::ADMIN });
         let data = pattern(1, 40 * KIB);
         let commands = [

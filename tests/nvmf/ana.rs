@@ -96,7 +96,7 @@ fn each_namespace_has_its_own_group_unless_it_is_given_one() {
 #[test]
 fn a_change_is_counted_and_announced_only_on_its_own_listener() {
     let rig = Rig::new();
-    rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    rig.subsystem.add_namespace(&null_disk()).unwrap();
     let (listener, site) = rig.listen(&ListenOptions::new());
     rig.join(start_setting(&rig, &listener, None, NonOptimized));
     rig.subsystem.add_listener(&listener).unwrap();
@@ -131,7 +131,7 @@ fn each_kind_of_notice_is_masked_until_its_own_log_is_read() {
     let rig = Rig::new();
     let mut admin = rig.admin();
     set(&rig, None, NonOptimized);
-    rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    rig.subsystem.add_namespace(&null_disk()).unwrap();
     let events = [(); 3].map(|()| admin.submit(Cmd::event_request()));
     admin.ok(Cmd::set_feature(0x0b, 1 << 8 | 1 << 11));
     assert_eq!([0, 1].map(|index| admin.reply(events[index]).result), [0x04_0002, ANA_NOTICE]);
@@ -149,7 +149,7 @@ fn each_kind_of_notice_is_masked_until_its_own_log_is_read() {
 #[test]
 fn an_inaccessible_path_fails_what_needs_the_namespace_and_lets_hosts_retry() {
     let rig = Rig::new();
-    rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    rig.subsystem.add_namespace(&null_disk()).unwrap();
     let (mut admin, mut io) = rig.host(HOST);
     let block = [0; BLOCK];
     let commands = [
@@ -296,7 +296,7 @@ fn groups_that_one_transfer_cannot_list_are_folded_by_state() {
     assert!((8 * KIB - 31..=8 * KIB).contains(&len), "{len}");
 
     rig.join(start_setting(&rig, &listener, Some(5), Inaccessible));
-    let add = || rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    let add = || rig.subsystem.add_namespace(&null_disk()).unwrap();
     (1..room).for_each(|_| _ = add());
     let read = |admin: &mut Conn| parse(&admin.ok(Cmd::log(0x0c, 0, len)).data).0;
     assert_eq!(read(&mut admin).len() as u64, room);

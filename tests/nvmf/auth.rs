@@ -124,7 +124,7 @@ fn each_queue_runs_nothing_until_it_has_authenticated_even_where_any_host_is_all
     for command in [Cmd::get(CAP), enable(), Cmd::keep_alive(), Connect::ADMIN.command()] {
         assert_eq!(admin.run(command).status, REQUIRED);
     }
-    assert_eq!(rig.subsystem.controllers(), 0);
+    assert_eq!(rig.subsystem.controller_count(), 0);
     authenticate(&mut admin, KEY);
     admin.ok(enable());
     assert_eq!(le(&admin.ok(Cmd::identify(1, 0)).data, 78, 2), admin.cntlid.into());
@@ -180,7 +180,7 @@ fn a_stranger_with_a_hosts_name_takes_neither_its_ids_nor_its_queues() {
         async move { target.remove_subsystem(SUBSYSTEM).await.unwrap() }
     });
     let subsystem = rig.target.add_subsystem(SUBSYSTEM, &ids).unwrap();
-    subsystem.add_namespace(&rig.disk, None).unwrap();
+    subsystem.add_namespace(&rig.disk).unwrap();
     subsystem.allow_host_with_keys(HOST, &keys(KEY)).unwrap();
     subsystem.add_listener(&rig.listener).unwrap();
 
@@ -292,7 +292,7 @@ fn no_run_of_commands_without_the_key_opens_a_queue() {
 fn a_host_that_leaves_or_stalls_is_reported() {
     let rig = guarded();
     drop(challenged(&rig, Connect::ADMIN));
-    rig.until(|| rig.target.connections() == 0);
+    rig.until(|| rig.target.connection_count() == 0);
     let (count, message) = refused(&rig, "authentication_unfinished");
     assert!(count == 1 && message.contains("does it have its key?"), "{message}");
 
@@ -351,7 +351,7 @@ fn a_host_whose_keys_are_missing_is_told_to_try_again() {
 #[test]
 fn a_target_can_forbid_the_null_group() {
     let rig = guarded();
-    rig.target.set_algorithms(&Algorithms::new().groups(&[Group::Ffdhe2048]));
+    rig.target.set_auth_algorithms(&Algorithms::new().groups(&[Group::Ffdhe2048]));
     let mut conn = challenged(&rig, Connect::ADMIN);
     conn.ok(send(&negotiate(0)));
     expect_failure(&rig, conn, 5);

@@ -128,7 +128,7 @@ fn a_namespace_is_described_with_its_size_identity_and_state() {
     let independent = admin.ok(Cmd::identify(8, 1)).data;
     assert_eq!((independent[1], independent[8], independent[14]), (1, 0, 1), "NMIC, NSATTR, NSTAT");
 
-    rig.subsystem.add_namespace(&TestDisk::new(|info| info.read_only = true).disk, None).unwrap();
+    rig.subsystem.add_namespace(&TestDisk::new(|info| info.read_only = true).disk).unwrap();
     assert_eq!(admin.ok(Cmd::identify(0, 2)).data[99], 1);
     assert_eq!(admin.ok(Cmd::identify(8, 2)).data[8], 1);
 }
@@ -136,7 +136,7 @@ fn a_namespace_is_described_with_its_size_identity_and_state() {
 #[test]
 fn lengths_follow_each_namespaces_block_size() {
     let rig = Rig::new();
-    rig.subsystem.add_namespace(&Disk::new("4k", NullDisk::new(4096, 9)).unwrap(), None).unwrap();
+    rig.subsystem.add_namespace(&Disk::new("4k", NullDisk::new(4096, 9)).unwrap()).unwrap();
     let (mut admin, mut io) = rig.host(HOST);
     assert_eq!(admin.ok(Cmd::identify(0, 2)).data[130], 12);
     let two_blocks = || Cmd::read(7, 2 * BLOCK).nsid(2);

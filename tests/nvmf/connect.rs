@@ -45,7 +45,7 @@ fn a_bad_parameter_is_refused_for_good_with_its_offset() {
     assert_eq!(conn.run(admin.command().field(40, 2, 1)).status, INCOMPATIBLE_FORMAT | DNR);
     assert_eq!(conn.run(admin.command().sgl(IN_CAPSULE, 0, 1020)).status, SGL_LENGTH | DNR);
     assert_eq!(conn.run(admin.command().by_r2t().room(512)).status, SGL_LENGTH | DNR);
-    assert_eq!(rig.subsystem.controllers(), 1);
+    assert_eq!(rig.subsystem.controller_count(), 1);
     conn.ok(Connect { sqsize: 1023, host_id: [0; 16], ..io }.command());
 }
 
@@ -104,7 +104,7 @@ fn connect_comes_first_and_only_once() {
     let again = Connect::ADMIN.io(admin.cntlid, 2);
     assert_eq!(admin.run(Connect::ADMIN.command()).status, SEQUENCE_ERROR | DNR);
     assert_eq!(io.run(again.command()).status, SEQUENCE_ERROR | DNR);
-    assert_eq!((rig.subsystem.controllers(), rig.gate.take_seen()), (1, vec![]));
+    assert_eq!((rig.subsystem.controller_count(), rig.gate.take_seen()), (1, vec![]));
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn connect_data_may_come_by_r2t() {
     let rig = Rig::new();
     let mut conn = rig.open(Format::DIGESTS);
     conn.ok(Connect::ADMIN.command().by_r2t());
-    assert_eq!((conn.csts(), rig.subsystem.controllers()), (0, 1));
+    assert_eq!((conn.csts(), rig.subsystem.controller_count()), (0, 1));
 }
 
 #[test]
@@ -136,7 +136,7 @@ fn a_queue_id_is_refused_while_in_use_and_free_once_closed() {
 fn a_dead_controllers_id_is_not_reused_at_once() {
     let rig = Rig::new();
     let first = rig.admin().cntlid;
-    rig.until(|| rig.subsystem.controllers() == 0);
+    rig.until(|| rig.subsystem.controller_count() == 0);
     assert_ne!(rig.admin().cntlid, first);
 }
 

@@ -11,10 +11,10 @@ const STALL_CHECK: u64 = 1;
 
 /// Moves the clock a second at a time until a connection goes, and returns how far.
 fn seconds_until_a_close(rig: &Rig) -> Option<u64> {
-    let before = rig.target.connections();
+    let before = rig.target.connection_count();
     (1..=300).find(|_| {
         rig.pass(secs(1));
-        rig.target.connections() < before
+        rig.target.connection_count() < before
     })
 }
 
@@ -22,7 +22,7 @@ fn seconds_until_a_close(rig: &Rig) -> Option<u64> {
 fn a_connection_has_10_seconds_to_connect_however_it_spends_them() {
     let rig = Rig::new();
     let mut silent = rig.dial(Format::PLAIN);
-    rig.until(|| rig.target.connections() == 1);
+    rig.until(|| rig.target.connection_count() == 1);
     assert_eq!(seconds_until_a_close(&rig), Some(10));
     silent.expect_close();
 
@@ -45,7 +45,7 @@ fn a_silent_host_is_removed_after_its_timeout_and_some_grace() {
     assert_eq!(seconds_until_a_close(&rig), Some(10));
     admin.expect_close();
     io.expect_close();
-    assert_eq!(rig.subsystem.controllers(), 0);
+    assert_eq!(rig.subsystem.controller_count(), 0);
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn half_a_pdu_ends_its_connection() {
         let seconds = seconds_until_a_close(&rig).unwrap();
         assert!((30..=30 + STALL_CHECK).contains(&seconds), "{seconds} s, cut at {cut}");
         drop(admin);
-        rig.until(|| rig.target.connections() == 0);
+        rig.until(|| rig.target.connection_count() == 0);
     }
     assert_eq!(rig.stored(0, BLOCK), [0; BLOCK]);
 }

@@ -2,6 +2,7 @@
 
 use crate::support::rig::{BLOCKS, null_disk};
 use crate::support::*;
+use nvmf_target::NamespaceOptions;
 
 const NAMESPACE_NOTICE: u64 = 0x04_0002;
 
@@ -32,7 +33,15 @@ fn a_namespace_that_comes_grows_or_goes_is_announced_to_every_host() {
         let disk = disk.clone();
         rig.finish(async move { disk.grow(2 * BLOCKS).await }).unwrap();
     };
-    announced(&|| assert_eq!(rig.subsystem.add_namespace(&disk, Some(7)).unwrap(), 7), BLOCKS);
+    announced(
+        &|| {
+            assert_eq!(
+                rig.subsystem.add_namespace_with(&disk, &NamespaceOptions::new().nsid(7)).unwrap(),
+                7
+            )
+        },
+        BLOCKS,
+    );
     announced(&grow, 2 * BLOCKS);
     announced(&|| rig.join(rig.remove_namespace(7)).unwrap(), 0);
 }
@@ -41,7 +50,7 @@ fn a_namespace_that_comes_grows_or_goes_is_announced_to_every_host() {
 fn a_notice_waits_until_it_is_wanted_and_masks_others_until_the_log_is_read() {
     let rig = Rig::new();
     let mut admin = rig.admin();
-    let add = || rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    let add = || rig.subsystem.add_namespace(&null_disk()).unwrap();
     let [first, second] = [(); 2].map(|()| admin.submit(Cmd::event_request()));
     add();
     admin.sync();

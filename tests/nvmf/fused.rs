@@ -111,7 +111,7 @@ fn a_first_half_waits_30_seconds_for_its_second() {
 #[test]
 fn a_wrong_pair_fails_whole_and_never_reaches_the_disk() {
     let (rig, shared) = (Rig::new(), TestDisk::new(|info| info.shared = true));
-    rig.subsystem.add_namespace(&shared.disk, None).unwrap();
+    rig.subsystem.add_namespace(&shared.disk).unwrap();
     let (mut admin, mut io) = rig.host(HOST);
     assert_eq!(le(&admin.ok(Cmd::identify(1, 0)).data, 522, 2), 0, "FUSES, with a shared disk");
     let at = |command: Cmd, lba| command.field(40, 8, lba);

@@ -161,7 +161,7 @@ fn at_the_limit_a_connect_that_waits_for_a_slow_disk_keeps_its_place() {
     old.submit(Cmd::write(0, &[1; BLOCK]));
     rig.until(|| rig.gate.held() == 1);
     drop((old_admin, old));
-    rig.until(|| rig.target.connections() == 1);
+    rig.until(|| rig.target.connection_count() == 1);
 
     rig.target.set_max_connections(3);
     let (admin, mut io) = (rig.admin(), rig.open(Format::PLAIN));
@@ -194,7 +194,7 @@ fn at_the_limit_a_connection_that_loiters_before_connect_gives_up_its_place() {
 #[test]
 fn writes_that_pile_up_behind_unanswered_r2ts_are_interrupted_in_the_end() {
     let rig = Rig::with(1, 128 * KIB);
-    rig.subsystem.add_namespace(&rig::null_disk(), None).unwrap();
+    rig.subsystem.add_namespace(&rig::null_disk()).unwrap();
     let write = Cmd::write(0, &[1; 16 * KIB]).nsid(2);
     let pile_up = |number| {
         let connect = Connect { host: &name(number), ..Connect::ADMIN };

@@ -8,7 +8,7 @@ use nvmf_target::Error;
 use reactor_runtime::Handle;
 
 use crate::support::command::{CC, ENABLED};
-use crate::support::rig::null_disk;
+use crate::support::rig::{add_null, null_disk};
 use crate::support::*;
 
 #[test]
@@ -19,7 +19,7 @@ fn at_the_connection_limit_newcomers_are_closed_until_one_leaves() {
     rig.dial(Format::PLAIN).expect_close();
     io.ok(Cmd::flush());
     drop(third);
-    rig.until(|| rig.target.connections() == 2);
+    rig.until(|| rig.target.connection_count() == 2);
     rig.admin();
 }
 
@@ -46,13 +46,13 @@ fn keep_alive_is_answered_while_1024_namespaces_are_added_beside_a_silent_disk()
     rig.gate.hold(true);
     io.submit(Cmd::flush());
     for nsid in 2..=1024 {
-        assert_eq!(rig.subsystem.add_namespace(&null_disk(), None).unwrap(), nsid);
+        assert_eq!(rig.subsystem.add_namespace(&null_disk()).unwrap(), nsid);
         if nsid.is_multiple_of(16) {
             rig.pass(secs(2));
             admin.ok(Cmd::keep_alive());
         }
     }
-    let add = |nsid| rig.subsystem.add_namespace(&null_disk(), nsid);
+    let add = |nsid| add_null(&rig.subsystem, nsid);
     assert!(matches!(add(None), Err(Error::Limit { .. })));
     assert!([0, 1025].iter().all(|&nsid| matches!(add(Some(nsid)), Err(Error::Invalid { .. }))));
 
@@ -70,7 +70,7 @@ fn each_of_1024_subsystems_serves_its_own_disk() {
     let (rig, name) = (Rig::new(), |index| format!("nqn.2026-12.com.example:{index}"));
     let disks: Vec<_> = (0..1024).map(|_| null_disk()).collect();
     for (index, disk) in disks.iter().enumerate() {
-        rig.add_subsystem(&name(index)).add_namespace(disk, None).unwrap();
+        rig.add_subsystem(&name(index)).add_namespace(disk).unwrap();
     }
     for (index, disk) in disks.iter().enumerate() {
         let mut admin =
@@ -101,8 +101,8 @@ fn a_thousand_interrupted_bring_ups_leave_nothing_behind() {
     }
     // The listener takes connections in order, so it has seen them all.
     let _last = rig.admin();
-    rig.until(|| rig.target.connections() == 1);
-    assert_eq!(rig.subsystem.controllers(), 1);
+    rig.until(|| rig.target.connection_count() == 1);
+    assert_eq!(rig.subsystem.controller_count(), 1);
 }
 
 /// Counts requests by the reactor that made them.
@@ -130,7 +130,7 @@ impl Channel for Census {
 fn io_queues_spread_evenly_whether_of_many_hosts_or_of_one() {
     for (hosts, queues) in [(8, 1), (1, 8)] {
         let (rig, census) = (Rig::with(4, MIB), Census::default());
-        rig.subsystem.add_namespace(&Disk::new("census", census.clone()).unwrap(), None).unwrap();
+        rig.subsystem.add_namespace(&Disk::new("census", census.clone()).unwrap()).unwrap();
         let mut conns = Vec::new();
         for _ in 0..hosts {
             let admin = rig.admin();

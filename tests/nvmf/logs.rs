@@ -31,14 +31,14 @@ fn the_logs_features_and_commands_that_are_listed_are_those_that_work() {
     assert_eq!(entries_with(2, &effects[1024..]), [0x01, 0x08, 0x09], "those that change blocks");
     // An event request is answered only if there is an event.
     admin.ok(Cmd::set_feature(0x0b, 1 << 8));
-    rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    rig.subsystem.add_namespace(&null_disk()).unwrap();
     assert_eq!(working(&mut admin, &command, INVALID_OPCODE), entries_with(1, &effects));
 }
 
 #[test]
 fn health_counts_commands_and_thousands_of_sectors_rounded_up() {
     let rig = Rig::new();
-    rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    rig.subsystem.add_namespace(&null_disk()).unwrap();
     let (mut admin, mut io) = rig.host(HOST);
     io.ok(Cmd::write(0, &vec![1; 1000 * BLOCK]));
     io.ok(Cmd::write(0, &[1; BLOCK]).nsid(2));

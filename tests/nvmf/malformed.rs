@@ -139,7 +139,7 @@ fn a_terminated_host_that_stays_silent_is_cut_off_and_its_buffers_freed() {
     // The termination request will be stuck behind these.
     rig.clog(&mut io);
     io.send(&[0xff; 8]);
-    rig.until(|| rig.target.connections() == 1);
+    rig.until(|| rig.target.connection_count() == 1);
     rig.pass(secs(2));
     rig.take_pool();
     io.until(|io| io.closed);
@@ -166,7 +166,7 @@ fn a_hosts_termination_request_is_never_answered() {
 fn mutated_streams_never_panic_or_leak_or_disturb_another_host() {
     let (rig, mut rng) = (Rig::with(2, MIB), fastrand::Rng::with_seed(0x5eed));
     let private = "nqn.2026-12.com.example:private";
-    rig.add_subsystem(private).add_namespace(&rig::TestDisk::new(|_| ()).disk, None).unwrap();
+    rig.add_subsystem(private).add_namespace(&rig::TestDisk::new(|_| ()).disk).unwrap();
     let (_admin, mut bystander) =
         rig.associate(Format::PLAIN, Connect { subsystem: private, ..Connect::ADMIN });
     bystander.ok(Cmd::write(0, &pattern(1, 4096)));
@@ -228,6 +228,6 @@ fn mutated_streams_never_panic_or_leak_or_disturb_another_host() {
         rig.settle();
         victim.reset();
     }
-    rig.until(|| rig.target.connections() == 2);
+    rig.until(|| rig.target.connection_count() == 2);
     assert!(bystander.ok(Cmd::read(0, 4096)).data == pattern(1, 4096));
 }

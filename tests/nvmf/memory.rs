@@ -72,7 +72,7 @@ fn a_host_that_hoards_buffers_on_many_queues_leaves_some_for_others() {
 #[test]
 fn thirty_two_deep_hosts_share_eight_buffers_while_some_are_reset() {
     let rig = Rig::with(2, 8 * 16 * KIB);
-    rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    rig.subsystem.add_namespace(&null_disk()).unwrap();
     let write = Cmd::write(0, &[1; 16 * KIB]);
     let commands = [write.clone().by_r2t(), Cmd::read(0, 16 * KIB), write];
     let start = |index: usize| {
@@ -95,7 +95,7 @@ fn thirty_two_deep_hosts_share_eight_buffers_while_some_are_reset() {
         hosts.iter().all(|(.., io)| io.replies.len() == 128)
     });
     assert!(hosts.iter().flat_map(|(.., io)| &io.replies).all(|reply| reply.status == SUCCESS));
-    rig.until(|| rig.subsystem.controllers() == 32);
+    rig.until(|| rig.subsystem.controller_count() == 32);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn a_slow_reader_gets_exact_bytes_while_freed_buffers_are_poisoned() {
 #[test]
 fn a_read_never_shows_what_its_buffer_held_before() {
     let rig = Rig::with(1, MIB);
-    rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    rig.subsystem.add_namespace(&null_disk()).unwrap();
     let (_admin, mut io) = rig.host(HOST);
     for nsid in [1, 2] {
         rig.poison_free_buffers();

@@ -66,7 +66,7 @@ fn erasing_touches_exactly_the_blocks_named() {
 #[test]
 fn deallocate_is_only_advice_to_a_disk_that_cannot_unmap() {
     let (rig, plain) = (Rig::new(), TestDisk::new(|info| info.unmap = false));
-    rig.subsystem.add_namespace(&plain.disk, None).unwrap();
+    rig.subsystem.add_namespace(&plain.disk).unwrap();
     let (mut admin, mut io) = rig.host(HOST);
     io.ok(Cmd::deallocate(&[(0, 8)]).nsid(2));
     assert_eq!(plain.gate.take_seen(), []);
@@ -123,7 +123,7 @@ fn wrong_commands_get_the_specifications_status_and_never_reach_the_disk() {
 #[test]
 fn a_read_only_namespace_refuses_every_change() {
     let (rig, fixed) = (Rig::new(), TestDisk::new(|info| info.read_only = true));
-    rig.subsystem.add_namespace(&fixed.disk, None).unwrap();
+    rig.subsystem.add_namespace(&fixed.disk).unwrap();
     let (_admin, mut io) = rig.host(HOST);
     for command in
         [Cmd::write(0, &[1; BLOCK]), Cmd::write_zeroes(0, BLOCK), Cmd::deallocate(&[(0, 1)])]
@@ -138,7 +138,7 @@ fn a_read_only_namespace_refuses_every_change() {
 #[test]
 fn a_flush_reaches_one_disk_or_all_and_reports_their_failure() {
     let (rig, second) = (Rig::new(), TestDisk::new(|_| ()));
-    rig.subsystem.add_namespace(&second.disk, None).unwrap();
+    rig.subsystem.add_namespace(&second.disk).unwrap();
     let (_admin, mut io) = rig.host(HOST);
     let seen = || [&rig.gate, &second.gate].map(|gate| gate.take_seen());
     io.ok(Cmd::flush().nsid(2));
@@ -177,7 +177,7 @@ impl Channel for FuaDisk {
 #[test]
 fn fua_reaches_the_disk_as_a_flag_or_as_a_flush() {
     let (rig, native) = (Rig::new(), FuaDisk::default());
-    rig.subsystem.add_namespace(&Disk::new("fua", native.clone()).unwrap(), None).unwrap();
+    rig.subsystem.add_namespace(&Disk::new("fua", native.clone()).unwrap()).unwrap();
     let (_admin, mut io) = rig.host(HOST);
     let write = || Cmd::write(4, &[1; BLOCK]);
     io.ok(write().nsid(2));

@@ -48,7 +48,7 @@ fn commands_are_counted_by_host_and_subsystem_and_the_counts_survive_disconnects
         assert_eq!(live.traffic.buffers, [3 * round, round]);
 
         drop(conns);
-        rig.until(|| rig.target.connections() == 0);
+        rig.until(|| rig.target.connection_count() == 0);
         let after = subsystem(&rig);
         assert_eq!((after.hosts, after.traffic), (live.hosts, live.traffic));
         let reactors = report(&rig.target).reactors;
@@ -69,7 +69,7 @@ fn hosts_that_left_long_ago_are_forgotten_but_still_count_for_their_subsystem() 
         let (admin, mut io) = rig.host(&name(index));
         io.ok(Cmd::flush());
         [io, admin].into_iter().for_each(Conn::reset);
-        rig.until(|| rig.target.connections() == 2);
+        rig.until(|| rig.target.connection_count() == 2);
     }
     let report = subsystem(&rig);
     let expected = (6..1030).map(name).chain([HOST.into()]);
@@ -161,7 +161,7 @@ fn the_oldest_commands_say_what_they_wait_for_even_after_their_host_has_left() {
     rig.until(|| queues(&rig.target, SUBSYSTEM)[1].closing);
     assert_eq!(oldest(&rig, 10), expected[..1]);
     rig.gate.release();
-    rig.until(|| rig.target.connections() == 1);
+    rig.until(|| rig.target.connection_count() == 1);
     assert_eq!((oldest(&rig, 10), subsystem(&rig).traffic.in_flight), (vec![], 0));
 }
 
@@ -189,7 +189,7 @@ fn a_stalled_reactor_is_named_and_hides_only_its_own_commands() {
 fn disconnects_are_counted_by_reason_and_only_failures_are_errors() {
     let rig = Rig::new();
     rig.admin().reset();
-    rig.until(|| rig.target.connections() == 0);
+    rig.until(|| rig.target.connection_count() == 0);
     let mut conn = rig.open(Format::PLAIN);
     conn.send(&[0xff; 8]);
     conn.expect_termination();

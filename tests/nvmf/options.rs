@@ -7,7 +7,7 @@ use nvmf_tcp::ListenOptions;
 use uuid::Uuid;
 
 use crate::support::command::CAP;
-use crate::support::rig::null_disk;
+use crate::support::rig::{add_null, null_disk};
 use crate::support::*;
 
 const CUSTOM: Connect<'_> = Connect { subsystem: "nqn.2026-12.com.example:own", ..Connect::ADMIN };
@@ -61,7 +61,7 @@ fn a_subsystem_may_have_more_namespaces_than_a_list_holds() {
     assert_eq!((le(&controller, 516, 4), text(&controller, 64, 8)), (65_536, "6.12"));
     assert_eq!(text(&admin.ok(Cmd::log(0x03, 0, 512)).data, 8, 8), "6.12");
 
-    let add = |nsid| subsystem.add_namespace(&null_disk(), nsid);
+    let add = |nsid| add_null(&subsystem, nsid);
     add(Some(65_536)).unwrap();
     assert!(matches!(add(Some(65_537)), Err(Error::Invalid { .. })));
     (1..=1024).for_each(|nsid| assert_eq!(add(None).unwrap(), nsid));
@@ -79,7 +79,7 @@ fn controller_ids_go_round_their_range() {
     assert_eq!([first.cntlid, second.cntlid], [100, 101]);
     assert_eq!(rig.open(Format::PLAIN).run(CUSTOM.command()).status, CONTROLLER_BUSY);
     drop(first);
-    rig.until(|| subsystem.controllers() == 1);
+    rig.until(|| subsystem.controller_count() == 1);
     assert_eq!(rig.connect(Format::PLAIN, CUSTOM).cntlid, 100);
 }
 

@@ -8,7 +8,7 @@ use std::thread;
 use bdev_core::{Disk, MallocDisk};
 use dma_buffer::Pool;
 use futures_lite::future::block_on;
-use nvmf_target::{Subsystem, SubsystemOptions, Target};
+use nvmf_target::{NamespaceOptions, Subsystem, SubsystemOptions, Target};
 use nvmf_tcp::ListenOptions;
 use reactor_runtime::{Options, Placement, Runtime};
 
@@ -30,7 +30,7 @@ impl Server {
         let target = Target::new(runtime.reactors());
         let disk = Disk::new("ram", MallocDisk::new(BLOCK as u32, BLOCKS).unwrap()).unwrap();
         let subsystem = target.add_subsystem(SUBSYSTEM, &SubsystemOptions::new()).unwrap();
-        subsystem.add_namespace(&disk, None).unwrap();
+        subsystem.add_namespace(&disk).unwrap();
         subsystem.allow_any_host(true);
         let own = target.clone();
         let listen = move || async move {
@@ -107,7 +107,8 @@ fn a_namespace_comes_and_goes_from_another_thread_under_io() {
         for _ in 0..20 {
             let before = served.load(Ordering::Relaxed);
             // It is refused unless the removal before it has released the disk.
-            let added = server.subsystem.add_namespace(&spare, Some(2));
+            let added =
+                server.subsystem.add_namespace_with(&spare, &NamespaceOptions::new().nsid(2));
             done.store(added.is_err(), Ordering::Relaxed);
             added.unwrap();
             site.until(|| served.load(Ordering::Relaxed) > before);
@@ -141,7 +142,7 @@ fn shutting_down_under_load_keeps_every_acknowledged_write() {
             count
         })
     });
-    assert_eq!(server.target.connections(), 0);
+    assert_eq!(server.target.connection_count(), 0);
     for (host, end) in (0..).zip(acknowledged) {
         for count in end - 16..end {
             let disk = server.disk.clone();

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use bdev_core::{Disk, DiskOptions, FileDisk, FileOptions, IoError, NullDisk, Op};
-use nvmf_target::{Error, SubsystemOptions, Target};
+use nvmf_target::{Error, NamespaceOptions, SubsystemOptions, Target};
 use nvmf_tcp::ListenOptions;
 use reactor_runtime::{Options, Placement, Runtime};
 use uuid::Uuid;
@@ -22,7 +22,7 @@ fn hold_a_write(rig: &Rig, io: &mut Conn) -> u16 {
 #[test]
 fn removing_a_namespace_hides_it_at_once_and_releases_its_disk_after_its_io() {
     let rig = Rig::new();
-    rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    rig.subsystem.add_namespace(&null_disk()).unwrap();
     let (mut admin, mut io) = rig.host(HOST);
     let held = hold_a_write(&rig, &mut io);
     let removals = [rig.remove_namespace(1), rig.remove_namespace(1)];
@@ -36,14 +36,14 @@ fn removing_a_namespace_hides_it_at_once_and_releases_its_disk_after_its_io() {
     assert_eq!(io.reply(held).status, SUCCESS);
     removals.into_iter().for_each(|removal| rig.join(removal).unwrap());
     assert!(matches!(rig.join(rig.remove_namespace(1)), Err(Error::NotFound { .. })));
-    assert_eq!(rig.subsystem.add_namespace(&rig.disk, None).unwrap(), 1);
+    assert_eq!(rig.subsystem.add_namespace(&rig.disk).unwrap(), 1);
     assert_eq!(io.ok(Cmd::read(0, BLOCK)).data, [1; BLOCK]);
 }
 
 #[test]
 fn a_shared_disk_that_goes_sends_its_hosts_to_another_path() {
     let (rig, shared) = (Rig::new(), TestDisk::new(|info| info.shared = true));
-    rig.subsystem.add_namespace(&shared.disk, None).unwrap();
+    rig.subsystem.add_namespace(&shared.disk).unwrap();
     let (_admin, mut io) = rig.host(HOST);
     let mut read = || io.run(Cmd::read(0, BLOCK).nsid(2)).status;
     shared.gate.fail_next(IoError::Removed);
@@ -51,7 +51,7 @@ fn a_shared_disk_that_goes_sends_its_hosts_to_another_path() {
     rig.join(rig.remove_namespace(2)).unwrap();
     assert_eq!(read(), PATH_ERROR);
 
-    rig.subsystem.add_namespace(&null_disk(), Some(2)).unwrap();
+    rig.subsystem.add_namespace_with(&null_disk(), &NamespaceOptions::new().nsid(2)).unwrap();
     rig.join(rig.remove_namespace(2)).unwrap();
     assert_eq!(read(), INVALID_NAMESPACE | DNR);
 }
@@ -68,7 +68,7 @@ fn a_waiting_write_never_lands_on_the_next_tenant_of_its_nsid() {
     let waiting = [Cmd::write(0, &[1; 128 * KIB]), write()].map(|command| io.submit(command));
     io.sync();
     rig.join(rig.remove_namespace(1)).unwrap();
-    assert_eq!(rig.subsystem.add_namespace(&next.disk, None).unwrap(), 1);
+    assert_eq!(rig.subsystem.add_namespace(&next.disk).unwrap(), 1);
     io.answer(second_half);
     io.answer(fetching);
     for cid in [fetching.cid, first_half, second_half.cid, waiting[0], waiting[1]] {
@@ -118,7 +118,8 @@ fn each_command_ends_once_while_namespaces_churn_and_memory_is_short() {
             (0..=2, ..) => {
                 let gate = bdev_core::internal::Gate::new(null_disk(), |_| ());
                 let disk = Disk::new("churning", gate.clone()).unwrap();
-                if rig.subsystem.add_namespace(&disk, Some(2)).is_ok() {
+                if rig.subsystem.add_namespace_with(&disk, &NamespaceOptions::new().nsid(2)).is_ok()
+                {
                     gates.push(gate);
                     present = Some(disk);
                 }
@@ -156,7 +157,9 @@ fn explicit_nsids_give_the_same_identifiers_whatever_the_order_of_adding() {
     let map = |order: [u32; 2]| {
         let rig = Rig::new();
         for nsid in order {
-            rig.subsystem.add_namespace(&disk(nsid.into()), Some(nsid)).unwrap();
+            rig.subsystem
+                .add_namespace_with(&disk(nsid.into()), &NamespaceOptions::new().nsid(nsid))
+                .unwrap();
         }
         let mut admin = rig.admin();
         [5, 9].map(|nsid| admin.ok(Cmd::identify(3, nsid)).data[24..40].to_vec())
@@ -177,15 +180,15 @@ fn no_two_namespaces_of_a_target_share_a_disk_or_an_identifier() {
         (rig.disk.clone(), "in use"),
     ];
     for (disk, cause) in &twins {
-        let error = other.add_namespace(disk, None).unwrap_err().to_string();
+        let error = other.add_namespace(disk).unwrap_err().to_string();
         assert!(error.contains(cause) && error.contains("gated"), "{error}");
     }
     assert!(matches!(
-        rig.subsystem.add_namespace(&null_disk(), Some(1)),
+        rig.subsystem.add_namespace_with(&null_disk(), &NamespaceOptions::new().nsid(1)),
         Err(Error::Exists { .. })
     ));
     rig.join(rig.remove_namespace(1)).unwrap();
-    twins[..2].iter().for_each(|(disk, _)| _ = other.add_namespace(disk, None).unwrap());
+    twins[..2].iter().for_each(|(disk, _)| _ = other.add_namespace(disk).unwrap());
 }
 
 #[test]
@@ -197,7 +200,7 @@ fn a_host_that_reconnects_during_a_restore_retries_until_all_is_there() {
     expect_retry();
     let subsystem = rig.target.add_subsystem(name, &SubsystemOptions::new()).unwrap();
     expect_retry();
-    subsystem.add_namespace(&null_disk(), Some(3)).unwrap();
+    subsystem.add_namespace_with(&null_disk(), &NamespaceOptions::new().nsid(3)).unwrap();
     expect_retry();
     subsystem.allow_host(HOST).unwrap();
     expect_retry();
@@ -261,8 +264,8 @@ fn removing_a_subsystem_twice_under_io_waits_for_it_and_frees_the_name() {
     rig.gate.release();
     removals.into_iter().for_each(|removal| rig.join(removal).unwrap());
     assert!(matches!(rig.join(remove()), Err(Error::NotFound { .. })));
-    assert!(rig.subsystem.add_namespace(&null_disk(), None).is_err());
-    rig.add_subsystem(SUBSYSTEM).add_namespace(&rig.disk, None).unwrap();
+    assert!(rig.subsystem.add_namespace(&null_disk()).is_err());
+    rig.add_subsystem(SUBSYSTEM).add_namespace(&rig.disk).unwrap();
 }
 
 #[test]

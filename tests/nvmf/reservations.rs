@@ -99,7 +99,7 @@ impl Host {
 #[test]
 fn only_a_disk_that_nobody_else_writes_has_reservations() {
     let (rig, shared) = (Rig::new(), TestDisk::new(|info| info.shared = true));
-    rig.subsystem.add_namespace(&shared.disk, None).unwrap();
+    rig.subsystem.add_namespace(&shared.disk).unwrap();
     let Host { mut admin, mut io } = Host::new(&rig, 1);
     for (nsid, rescap) in [(1, 0xfe), (2, 0)] {
         assert_eq!(admin.ok(Cmd::identify(0x00, nsid)).data[31], rescap);
@@ -161,7 +161,7 @@ fn a_registration_outlasts_its_controllers_and_a_report_is_cut_to_its_buffer() {
     first.admin.ok(Cmd::set(CC, DISABLED));
     first.admin.ok(Cmd::set(CC, ENABLED));
     drop(first);
-    rig.until(|| rig.subsystem.controllers() == 1);
+    rig.until(|| rig.subsystem.controller_count() == 1);
     assert_eq!(cntlid(), 0xffff);
     assert_eq!(other.io.ok(report_of(4)).data, [1, 0, 0, 0]);
     assert_eq!(other.io.run(Cmd::read(0, BLOCK)).status, CONFLICT | DNR);
@@ -181,7 +181,7 @@ fn a_namespace_has_room_for_128_registrants() {
 #[test]
 fn a_reservation_of_one_namespace_stops_only_its_own_commands_and_a_flush_of_all() {
     let rig = Rig::new();
-    rig.subsystem.add_namespace(&null_disk(), None).unwrap();
+    rig.subsystem.add_namespace(&null_disk()).unwrap();
     let (mut holder, Host { admin: _admin, mut io }) =
         (Host::registered(&rig, 1), Host::new(&rig, 2));
     let pair = |io: &mut Conn| {

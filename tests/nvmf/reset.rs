@@ -147,7 +147,7 @@ fn a_reconnecting_host_waits_for_a_stalled_reactor_that_has_its_old_write_unread
     let cntlid = admin.reply(connect).result as u16;
     admin.ok(Cmd::set(CC, ENABLED));
     rig.connect(Format::PLAIN, Connect::ADMIN.io(cntlid, 1)).ok(Cmd::write(0, &[2; BLOCK]));
-    assert_eq!((rig.stored(0, BLOCK), rig.subsystem.controllers()), (vec![2; BLOCK], 1));
+    assert_eq!((rig.stored(0, BLOCK), rig.subsystem.controller_count()), (vec![2; BLOCK], 1));
 }
 
 #[test]
@@ -178,11 +178,11 @@ fn a_buffer_outlives_its_socket_for_as_long_as_the_disk_has_it() {
     io.until(|_| rig.gate.held() == 3);
     io.reset();
     admin.reset();
-    rig.until(|| rig.target.connections() == 1);
+    rig.until(|| rig.target.connection_count() == 1);
     rig.poison_free_buffers();
-    assert_eq!(rig.subsystem.controllers(), 1);
+    assert_eq!(rig.subsystem.controller_count(), 1);
     rig.gate.release();
-    rig.until(|| rig.subsystem.controllers() == 0);
+    rig.until(|| rig.subsystem.controller_count() == 0);
     assert!(rig.stored(0, data.len()) == data);
 }
 
@@ -195,7 +195,7 @@ fn commands_that_had_not_started_die_with_their_connection() {
     (0..40).for_each(|_| _ = io.submit(Cmd::write(0, &[1; 16 * KIB])));
     io.until(|_| rig.pool.usage().waiters == 1);
     drop(admin);
-    rig.until(|| rig.target.connections() == 0);
+    rig.until(|| rig.target.connection_count() == 0);
     drop(pool);
     rig.settle();
     assert_eq!(rig.gate.take_seen(), []);

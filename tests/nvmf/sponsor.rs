@@ -87,7 +87,7 @@ fn a_host_that_was_late_once_is_trusted_again_after_a_timeout_of_punctuality() {
 #[test]
 fn an_orphan_on_another_namespace_is_no_matter() {
     let (rig, other) = (Rig::new(), TestDisk::new(|_| ()));
-    rig.subsystem.add_namespace(&other.disk, None).unwrap();
+    rig.subsystem.add_namespace(&other.disk).unwrap();
     drop(with_a_held_write(&rig));
     assert!(rig.finish(other.gate.ask_sponsor(None)) && !are_wanted(&rig));
     rig.gate.release();

@@ -173,6 +173,9 @@ fn a_connect_with_damaged_data_may_be_sent_again() {
     let (cid, mut capsule) = conn.capsule(Connect::ADMIN.command());
     capsule[80] ^= 1;
     conn.send(&capsule);
-    assert_eq!((conn.reply(cid).status, rig.subsystem.controllers()), (TRANSIENT_TRANSPORT, 0));
+    assert_eq!(
+        (conn.reply(cid).status, rig.subsystem.controller_count()),
+        (TRANSIENT_TRANSPORT, 0)
+    );
     conn.ok(Connect::ADMIN.command());
 }

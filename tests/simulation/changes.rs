@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bdev_core::{Disk, NullDisk, RateLimits};
 use nvmf_target::AnaState;
+use nvmf_target::NamespaceOptions;
 use reactor_runtime::time;
 
 use crate::journal::Journal;
@@ -111,14 +112,18 @@ impl Operator {
             (_, Change::ToggleSpare) => {
                 if subsystem.remove_namespace(SPARE_NSID).await.is_err() {
                     let disk = Disk::new("spare", NullDisk::new(BLOCK as u32, 8)).unwrap();
-                    subsystem.add_namespace(&disk, Some(SPARE_NSID)).unwrap();
+                    subsystem
+                        .add_namespace_with(&disk, &NamespaceOptions::new().nsid(SPARE_NSID))
+                        .unwrap();
                 }
             }
             (Subject::Namespace(index), _) => {
                 let nsid = index as u32 + 1;
                 subsystem.remove_namespace(nsid).await.unwrap();
                 wait().await;
-                subsystem.add_namespace(&stacks[index].disk, Some(nsid)).unwrap();
+                subsystem
+                    .add_namespace_with(&stacks[index].disk, &NamespaceOptions::new().nsid(nsid))
+                    .unwrap();
             }
             (Subject::Size(index), _) => {
                 let blocks = stacks[index].disk.info().blocks + CLUSTER_BLOCKS;
@@ -170,7 +175,7 @@ impl Operator {
     }
 
     /// A change to a volume may fail only if its drive has.
-    fn judge<T>(&self, result: Result<T, bdev_lvol::StoreError>) -> Option<T> {
+    fn judge<T>(&self, result: Result<T, bdev_lvol::Error>) -> Option<T> {
         let may_fail = self.journal.has_struck(Fault::DiskError);
         result.inspect_err(|error| assert!(may_fail, "with no cause, {error}")).ok()
     }

@@ -82,8 +82,12 @@ impl World {
             self.run("a host to leave", HOST_CORES, host.detach());
         }
         let server = self.server();
-        self.run_until("the target to forget its hosts", |_| server.target.connections() == 0);
-        assert_eq!(server.subsystem.controllers(), 0, "a controller has outlived its connections");
+        self.run_until("the target to forget its hosts", |_| server.target.connection_count() == 0);
+        assert_eq!(
+            server.subsystem.controller_count(),
+            0,
+            "a controller has outlived its connections"
+        );
         for (cores, pool) in [(HOST_CORES, &self.host_pool), (TARGET_CORES, &self.target_pool)]
             .map(|(cores, pool)| (cores, pool.clone()))
         {

@@ -79,9 +79,11 @@ impl Port {
     pub(crate) fn connector(&self, host: &HostPlan) -> Connector {
         match &self.medium {
             Medium::Tcp(network) => tcp::connector(network, host),
-            Medium::Rdma(Adapter { verbs, .. }) => {
-                connector_on(verbs.clone(), self.address, &HostOptions::new().memory_keys(host.keys))
-            }
+            Medium::Rdma(Adapter { verbs, .. }) => connector_on(
+                verbs.clone(),
+                self.address,
+                &HostOptions::new().memory_keys(host.keys),
+            ),
         }
     }
 

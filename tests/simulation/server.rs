@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use nvmf_target::internal::{CloseReason, report};
-use nvmf_target::{Listener, Subsystem, SubsystemOptions, Target};
+use nvmf_target::{Listener, NamespaceOptions, Subsystem, SubsystemOptions, Target};
 use reactor_runtime::Handle;
 
 use crate::changes::Subject;
@@ -46,7 +46,9 @@ impl Server {
             if !is_new {
                 storage.audit("the disk after a crash", &stack.disk).await;
             }
-            subsystem.add_namespace(&stack.disk, Some(storage.nsid)).unwrap();
+            subsystem
+                .add_namespace_with(&stack.disk, &NamespaceOptions::new().nsid(storage.nsid))
+                .unwrap();
             stacks.push(stack);
         }
         machine.hosts.iter().for_each(|host| subsystem.allow_host(host).unwrap());

@@ -10,7 +10,7 @@ use millrace::reactor::Placement;
 use millrace::{Disk, DiskSpec};
 use nvme_host::Connector;
 use nvmf_rdma::internal::{Profile, Sim, connector_on, listen_on};
-use nvmf_target::{Listener, SubsystemOptions, Target};
+use nvmf_target::{Listener, NamespaceOptions, SubsystemOptions, Target};
 
 use super::testbed::Side;
 use super::{Recipe, Route, Setup, Wire};
@@ -72,7 +72,7 @@ impl Server {
             for disk in disks {
                 let nqn = format!("nqn.2026-12.local.millrace:bench{}", server.subsystems.len());
                 let subsystem = target.add_subsystem(&nqn, &SubsystemOptions::new())?;
-                subsystem.add_namespace(disk, Some(1))?;
+                subsystem.add_namespace_with(disk, &NamespaceOptions::new().nsid(1))?;
                 subsystem.allow_host(&server.host_nqn)?;
                 subsystem.add_listener(&listener)?;
                 server.subsystems.push((connector.clone(), nqn));

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bdev_core::{Bdev, BdevInfo, Channel, Disk, Io, Op};
-use bdev_lvol::{Store, StoreError, StoreOptions};
+use bdev_lvol::{Error, Store, StoreOptions};
 use reactor_runtime::{Options, Reactor};
 
 const GIB: u64 = 1 << 30;
@@ -42,7 +42,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 }
 
 /// Leaves a closed store with one volume, and returns how long its snapshots took, shortest first.
-async fn stock(disk: &Disk, size: u64, allocated: u64) -> Result<Vec<Duration>, StoreError> {
+async fn stock(disk: &Disk, size: u64, allocated: u64) -> Result<Vec<Duration>, Error> {
     let store = Store::create(disk, "pool", &StoreOptions::new()).await?;
     let volume = store.create_thick("volume", allocated).await?;
     // That makes it thin, so that growing it takes no space.

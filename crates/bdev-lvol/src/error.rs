@@ -6,7 +6,7 @@ use bdev_core::{DiskError, IoError};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the messages say it")]
-pub enum StoreError {
+pub enum Error {
     #[error("disk {disk:?} holds no volume store")]
     #[non_exhaustive]
     NotAStore { disk: String },
@@ -41,7 +41,7 @@ pub enum StoreError {
     Disk(#[from] DiskError),
 }
 
-impl StoreError {
+impl Error {
     /// The status for a request that needed the change.
     pub(crate) fn status(&self) -> IoError {
         match self {

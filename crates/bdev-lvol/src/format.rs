@@ -4,7 +4,7 @@ use uuid::Uuid;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use crate::error::StoreError;
+use crate::error::Error;
 
 pub(crate) const PAGE: usize = 4096;
 /// A page and its second copy.
@@ -70,7 +70,7 @@ pub(crate) struct Preamble {
 }
 
 impl Preamble {
-    fn new(magic: [u8; 16], name: &str) -> Result<Self, StoreError> {
+    fn new(magic: [u8; 16], name: &str) -> Result<Self, Error> {
         let uuid = Uuid::new_v4().into_bytes();
         let mut preamble = Self { magic, version: VERSION.into(), uuid, ..Self::new_zeroed() };
         preamble.set_name(name)?;
@@ -87,9 +87,9 @@ impl Preamble {
         str::from_utf8(bytes).ok().filter(|name| is_name(name)).unwrap_or_default()
     }
 
-    pub(crate) fn set_name(&mut self, name: &str) -> Result<(), StoreError> {
+    pub(crate) fn set_name(&mut self, name: &str) -> Result<(), Error> {
         if !is_name(name) {
-            return Err(StoreError::Invalid(format!(
+            return Err(Error::Invalid(format!(
                 "{name:?} is not a name of 1 to 63 bytes without slashes or control characters"
             )));
         }
@@ -139,7 +139,7 @@ impl Superblock {
         block_size: u32,
         cluster_size: u32,
         size: u64,
-    ) -> Result<Self, StoreError> {
+    ) -> Result<Self, Error> {
         let cluster = u64::from(cluster_size).max(1);
         let head = MIN_HEAD.div_ceil(cluster).into();
         let superblock = Self {
@@ -151,7 +151,7 @@ impl Superblock {
             frontier: head,
             ..Self::new_zeroed()
         };
-        superblock.check(block_size, size).map_err(StoreError::Invalid)?;
+        superblock.check(block_size, size).map_err(Error::Invalid)?;
         Ok(superblock)
     }
 
@@ -216,7 +216,7 @@ impl Record {
     pub(crate) const SNAPSHOT: u32 = 1 << 2;
 
     /// An empty thin volume with a new UUID.
-    pub(crate) fn new(name: &str, clusters: u64) -> Result<Self, StoreError> {
+    pub(crate) fn new(name: &str, clusters: u64) -> Result<Self, Error> {
         let preamble = Preamble::new(VOLUME_MAGIC, name)?;
         Ok(Self { preamble, clusters: clusters.into(), ..Self::new_zeroed() })
     }

@@ -47,7 +47,7 @@ mod store;
 mod view;
 mod volume;
 
-pub use error::StoreError;
+pub use error::Error;
 pub use info::{StoreInfo, VolumeInfo};
 pub use store::{Store, StoreOptions};
 pub use volume::Volume;

@@ -7,7 +7,7 @@ use reactor_runtime::{Task, spawn};
 use uuid::Uuid;
 
 use crate::base::{Base, Fault};
-use crate::error::StoreError;
+use crate::error::Error;
 use crate::format::{
     FAN, FIRST_SLOT, MAX_HEIGHT, MIN_HEAD, Page, Pointer, Record, SLOT, STORE_MAGIC, SUPERBLOCKS,
     Superblock, VOLUME_MAGIC, max_clusters,
@@ -35,7 +35,7 @@ pub(crate) struct Loaded {
 }
 
 /// It only reads.
-pub(crate) async fn load(base: &Base) -> Result<Loaded, StoreError> {
+pub(crate) async fn load(base: &Base) -> Result<Loaded, Error> {
     let (superblock, stale) = read_superblock(base).await?;
     let mut loader = Loader { base, superblock: &superblock, nodes: HashMap::new() };
     let (mut space, mut volumes, mut pages) = (Space::new(&superblock), Vec::new(), Vec::new());
@@ -69,13 +69,13 @@ pub(crate) async fn load(base: &Base) -> Result<Loaded, StoreError> {
     Ok(Loaded { superblock, stale, space, volumes })
 }
 
-fn unusable(base: &Base, reason: String) -> StoreError {
-    StoreError::Unusable { disk: base.channel.disk().name().into(), reason }
+fn unusable(base: &Base, reason: String) -> Error {
+    Error::Unusable { disk: base.channel.disk().name().into(), reason }
 }
 
-async fn read_superblock(base: &Base) -> Result<(Superblock, Vec<u64>), StoreError> {
+async fn read_superblock(base: &Base) -> Result<(Superblock, Vec<u64>), Error> {
     let disk = base.channel.disk();
-    let (info, absent) = (disk.info(), StoreError::NotAStore { disk: disk.name().into() });
+    let (info, absent) = (disk.info(), Error::NotAStore { disk: disk.name().into() });
     if info.size() < MIN_HEAD || info.block_size as usize > size_of::<Page>() {
         return Err(absent);
     }
@@ -175,7 +175,7 @@ impl Loader<'_> {
         slot: usize,
         pointer: Pointer,
         reading: Reading,
-    ) -> Result<Found, StoreError> {
+    ) -> Result<Found, Error> {
         let mut version = Version { record: stand_in(self.superblock, slot), map: Map::default() };
         let fault = match self.read_version(reading, &mut version).await {
             Ok(()) => None,

@@ -18,7 +18,7 @@ use futures_lite::{FutureExt, StreamExt};
 pub(crate) use self::fill::Goal;
 pub(crate) use self::remap::{Remap, Request};
 use crate::base::{Base, finish};
-use crate::error::StoreError;
+use crate::error::Error;
 use crate::format::{Pointer, Record, Superblock};
 use crate::info::StoreInfo;
 use crate::load::{Found, Loaded};
@@ -179,35 +179,35 @@ impl Owner {
     }
 
     /// The volume behind `window`, if it is still there.
-    fn slot(&self, window: &Arc<Window>) -> Result<&Slot, StoreError> {
+    fn slot(&self, window: &Arc<Window>) -> Result<&Slot, Error> {
         let slot = self.slots.get(&window.slot).filter(|slot| Arc::ptr_eq(&slot.window, window));
-        slot.ok_or_else(|| StoreError::Deleted { volume: window.version().record.name().into() })
+        slot.ok_or_else(|| Error::Deleted { volume: window.version().record.name().into() })
     }
 
-    fn check_writable(&self) -> Result<(), StoreError> {
+    fn check_writable(&self) -> Result<(), Error> {
         self.frozen.as_ref().map_or(Ok(()), |reason| {
-            Err(StoreError::ReadOnly(format!("store {:?} is read-only: {reason}", self.name())))
+            Err(Error::ReadOnly(format!("store {:?} is read-only: {reason}", self.name())))
         })
     }
 
     /// The volume behind `window`, if its record and map may be changed.
-    fn editable(&self, window: &Arc<Window>) -> Result<Version, StoreError> {
+    fn editable(&self, window: &Arc<Window>) -> Result<Version, Error> {
         let version = &self.slot(window)?.version;
         let volume = version.record.name();
         self.check_writable()?;
         match (window.fault.clone(), version.record.preamble.unwritable()) {
-            (Some(reason), _) => Err(StoreError::Offline { volume: volume.into(), reason }),
-            (_, Some(why)) => Err(StoreError::ReadOnly(format!("volume {volume:?}: {why}"))),
+            (Some(reason), _) => Err(Error::Offline { volume: volume.into(), reason }),
+            (_, Some(why)) => Err(Error::ReadOnly(format!("volume {volume:?}: {why}"))),
             _ => Ok(version.clone()),
         }
     }
 
     /// The volume behind `window`, if its contents may be changed too.
-    fn writable(&self, window: &Arc<Window>) -> Result<Version, StoreError> {
+    fn writable(&self, window: &Arc<Window>) -> Result<Version, Error> {
         let version = self.editable(window)?;
         if version.record.has(Record::READ_ONLY) {
             let volume = version.record.name();
-            return Err(StoreError::ReadOnly(format!("volume {volume:?} is read-only")));
+            return Err(Error::ReadOnly(format!("volume {volume:?} is read-only")));
         }
         Ok(version)
     }
@@ -253,12 +253,12 @@ impl Owner {
     }
 
     /// Ends all requests, flushes, and gives up the disk. Returns the volumes' disks.
-    pub(crate) async fn close(&mut self) -> (Result<(), StoreError>, Vec<Disk>) {
+    pub(crate) async fn close(&mut self) -> (Result<(), Error>, Vec<Disk>) {
         let disks = self.withdraw_all();
         self.retired.drain().await;
         let flushed = self.base.channel.flush().await;
         self.claim = None;
-        (flushed.map_err(StoreError::Io), disks)
+        (flushed.map_err(Error::Io), disks)
     }
 
     fn withdraw_all(&mut self) -> Vec<Disk> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
 
-use crate::error::StoreError;
+use crate::error::Error;
 use crate::format::{FAN, FIRST_SLOT, SLOT, Superblock};
 use crate::map::{Map, Node};
 
@@ -120,14 +120,14 @@ impl Space {
     }
 
     /// The lowest free cluster, which keeps the frontier low.
-    pub(crate) fn take_cluster(&mut self) -> Result<u64, StoreError> {
+    pub(crate) fn take_cluster(&mut self) -> Result<u64, Error> {
         if let Some(cluster) = self.free.usable.pop_first() {
             Ok(cluster)
         } else if self.frontier() < self.clusters {
             self.owners.push(0);
             Ok(self.frontier() - 1)
         } else {
-            Err(StoreError::NoSpace)
+            Err(Error::NoSpace)
         }
     }
 
@@ -149,7 +149,7 @@ impl Space {
     }
 
     /// Makes sure that `pages` can be taken, with `margin` to spare.
-    pub(crate) fn reserve_pages(&mut self, pages: u64, margin: Margin) -> Result<(), StoreError> {
+    pub(crate) fn reserve_pages(&mut self, pages: u64, margin: Margin) -> Result<(), Error> {
         while (self.free_pages.usable.len() as u64) < pages + margin as u64 {
             let cluster = self.take_cluster()?;
             self.open_for_pages(cluster);

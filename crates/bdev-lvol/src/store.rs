@@ -11,7 +11,7 @@ use bdev_core::internal::probe;
 use futures_channel::{mpsc, oneshot};
 
 use crate::base::Base;
-use crate::error::StoreError;
+use crate::error::Error;
 use crate::format::{Record, SUPERBLOCKS, Superblock, max_clusters};
 use crate::info::{StoreInfo, VolumeInfo};
 use crate::load::{Loaded, load};
@@ -68,13 +68,13 @@ pub(crate) struct Shared {
 }
 
 /// The owner's answer to a job that is already under way.
-pub(crate) struct Reply<T>(oneshot::Receiver<Result<T, StoreError>>);
+pub(crate) struct Reply<T>(oneshot::Receiver<Result<T, Error>>);
 
 impl<T> Future for Reply<T> {
-    type Output = Result<T, StoreError>;
+    type Output = Result<T, Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.0).poll(cx).map(|reply| reply.unwrap_or(Err(StoreError::Closed)))
+        Pin::new(&mut self.0).poll(cx).map(|reply| reply.unwrap_or(Err(Error::Closed)))
     }
 }
 
@@ -91,21 +91,17 @@ impl Store {
     ///
     /// A disk with a file system, a partition table or a volume manager's metadata is refused,
     /// unless that is [forced](StoreOptions::force).
-    pub async fn create(
-        disk: &Disk,
-        name: &str,
-        options: &StoreOptions,
-    ) -> Result<Self, StoreError> {
+    pub async fn create(disk: &Disk, name: &str, options: &StoreOptions) -> Result<Self, Error> {
         let info = disk.info();
         let superblock = Superblock::new(name, info.block_size, options.cluster_size, info.size())?;
         if info.read_only {
-            return Err(StoreError::ReadOnly(format!("disk {:?} is read-only", disk.name())));
+            return Err(Error::ReadOnly(format!("disk {:?} is read-only", disk.name())));
         }
         let (claim, base) = (disk.claim("a volume store")?, Base::open(disk)?);
         if !options.force
             && let Some(found) = probe(&disk.channel()?).await?
         {
-            return Err(StoreError::Occupied { disk: disk.name().into(), what: found.to_string() });
+            return Err(Error::Occupied { disk: disk.name().into(), what: found.to_string() });
         }
         base.write_superblocks(SUPERBLOCKS, &superblock.encode()).await?;
         let mut space = Space::new(&superblock);
@@ -119,7 +115,7 @@ impl Store {
     /// A volume whose metadata is damaged, or is from a newer release, is
     /// [offline](crate::VolumeInfo::offline), and the others work. If the disk takes no
     /// writes, the store is [read-only](StoreInfo::read_only).
-    pub async fn open(disk: &Disk) -> Result<Self, StoreError> {
+    pub async fn open(disk: &Disk) -> Result<Self, Error> {
         let (claim, base) = (disk.claim("a volume store")?, Base::open(disk)?);
         let loaded = load(&base).await?;
         Ok(Owner::start(base, claim, loaded).await)
@@ -156,14 +152,14 @@ impl Store {
 
     /// Makes a volume of `size` bytes, rounded up to whole clusters, that takes space as it is
     /// written. It may be larger than the store.
-    pub async fn create_thin(&self, name: &str, size: u64) -> Result<Volume, StoreError> {
+    pub async fn create_thin(&self, name: &str, size: u64) -> Result<Volume, Error> {
         let record = Record::new(name, self.clusters(size)?)?;
         Ok(self.handle(self.call(async move |owner| owner.create(record).await).await?))
     }
 
     /// Makes a volume of `size` bytes, rounded up to whole clusters, and takes and zeroes all its
     /// space. If that is cut short by a crash or by dropping the future, a thin volume is left.
-    pub async fn create_thick(&self, name: &str, size: u64) -> Result<Volume, StoreError> {
+    pub async fn create_thick(&self, name: &str, size: u64) -> Result<Volume, Error> {
         let record = Record::new(name, self.clusters(size)?)?;
         let created = self.call(async move |owner| {
             owner.vacancy(record.name())?;
@@ -179,32 +175,32 @@ impl Store {
 
     /// Deletes every offline volume at once. That works even where the space that is withheld for
     /// the others leaves no room to delete one alone.
-    pub async fn delete_offline_volumes(&self) -> Result<(), StoreError> {
+    pub async fn delete_offline_volumes(&self) -> Result<(), Error> {
         let windows = self.volumes().into_iter().map(|volume| volume.window);
         let offline: Vec<_> = windows.filter(|window| window.fault.is_some()).collect();
         self.call(async move |owner| owner.delete(&offline).await.map(drop)).await
     }
 
     /// Renames it.
-    pub async fn rename(&self, name: &str) -> Result<(), StoreError> {
+    pub async fn rename(&self, name: &str) -> Result<(), Error> {
         let name = name.to_owned();
         self.call(async move |owner| owner.rename_store(&name).await).await
     }
 
     /// Takes up the space that its disk has gained.
-    pub async fn grow(&self) -> Result<(), StoreError> {
+    pub async fn grow(&self) -> Result<(), Error> {
         self.call(async |owner| owner.grow_store().await).await
     }
 
     /// Removes its volumes' disks, waits for their requests, flushes, and gives up its own disk.
-    pub async fn close(&self) -> Result<(), StoreError> {
+    pub async fn close(&self) -> Result<(), Error> {
         let (result, disks) = self.call(async |owner| Ok(owner.close().await)).await?;
         remove_all(disks).await;
         result
     }
 
     /// Closes it and erases its superblocks, which loses every volume. Their data is not erased.
-    pub async fn destroy(&self) -> Result<(), StoreError> {
+    pub async fn destroy(&self) -> Result<(), Error> {
         let (result, disks) = self.call(async |owner| Ok(owner.destroy().await)).await?;
         remove_all(disks).await;
         result
@@ -215,12 +211,12 @@ impl Store {
     }
 
     /// How many clusters a volume of `size` bytes has.
-    pub(crate) fn clusters(&self, size: u64) -> Result<u64, StoreError> {
+    pub(crate) fn clusters(&self, size: u64) -> Result<u64, Error> {
         let shift = self.0.cluster_shift;
         let most = max_clusters(shift) << shift;
         match (1..=most).contains(&size) {
             true => Ok(size.div_ceil(1 << shift)),
-            false => Err(StoreError::Invalid(format!(
+            false => Err(Error::Invalid(format!(
                 "a volume of this store has 1 to {most} bytes, not {size}"
             ))),
         }
@@ -229,7 +225,7 @@ impl Store {
     /// Has the owner do `job`, in its turn.
     pub(crate) fn call<T: Send + 'static>(
         &self,
-        job: impl AsyncFnOnce(&mut Owner) -> Result<T, StoreError> + Send + 'static,
+        job: impl AsyncFnOnce(&mut Owner) -> Result<T, Error> + Send + 'static,
     ) -> Reply<T> {
         let (sender, receiver) = oneshot::channel();
         // If the owner has gone, the sender is dropped, and that is the answer.

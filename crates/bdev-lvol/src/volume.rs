@@ -10,7 +10,7 @@ use futures_channel::oneshot;
 use uuid::Uuid;
 
 use crate::channel::VolumeBdev;
-use crate::error::StoreError;
+use crate::error::Error;
 use crate::format::Record;
 use crate::info::VolumeInfo;
 use crate::map::Map;
@@ -66,7 +66,7 @@ impl Volume {
     ///
     /// A write that needs a cluster fails as [`IoError::NoSpace`] while the store is full. Unmapping
     /// gives back the whole clusters of a thin volume, and may leave other blocks as they are.
-    pub fn disk(&self) -> Result<Disk, StoreError> {
+    pub fn disk(&self) -> Result<Disk, Error> {
         let mut outlet = lock(&self.window.outlet.disk);
         let uuid = self.online()?.record.preamble.uuid();
         match outlet.as_ref().filter(|disk| !disk.is_removed()) {
@@ -76,15 +76,15 @@ impl Volume {
     }
 
     /// The blocks that have space, in ascending ranges. All others read as zeroes.
-    pub fn mapped_blocks(&self) -> Result<Vec<Range<u64>>, StoreError> {
+    pub fn mapped_blocks(&self) -> Result<Vec<Range<u64>>, Error> {
         self.blocks_differing_from(&Map::default())
     }
 
     /// The blocks that may differ from those of `other`, a volume of the same store, in ascending
     /// ranges. Between two snapshots, they are what an incremental backup must copy.
-    pub fn changed_blocks(&self, other: &Self) -> Result<Vec<Range<u64>>, StoreError> {
+    pub fn changed_blocks(&self, other: &Self) -> Result<Vec<Range<u64>>, Error> {
         if !Arc::ptr_eq(&self.store.0, &other.store.0) {
-            return Err(StoreError::Invalid("the volumes are in different stores".into()));
+            return Err(Error::Invalid("the volumes are in different stores".into()));
         }
         self.blocks_differing_from(&other.online()?.map)
     }
@@ -92,7 +92,7 @@ impl Volume {
     /// Makes a read-only volume called `name` that holds what this one does now: every write that
     /// has completed, and none that starts after this is done. Writes pause for one commit, whatever
     /// the volume's size. This volume is thin from then on.
-    pub async fn snapshot(&self, name: &str) -> Result<Self, StoreError> {
+    pub async fn snapshot(&self, name: &str) -> Result<Self, Error> {
         let (_turn, name) = (self.window.turn.lock().await, name.to_owned());
         let made = self.call(async move |owner, window| owner.snapshot(window, &name).await);
         Ok(self.store.handle(made.await?))
@@ -100,26 +100,26 @@ impl Volume {
 
     /// Makes a writable thin volume called `name` that starts as a copy of this one, which must be
     /// read-only.
-    pub async fn create_clone(&self, name: &str) -> Result<Self, StoreError> {
+    pub async fn create_clone(&self, name: &str) -> Result<Self, Error> {
         let (_turn, name) = (self.window.turn.lock().await, name.to_owned());
         let made = self.call(async move |owner, window| owner.clone_volume(window, &name).await);
         Ok(self.store.handle(made.await?))
     }
 
     /// Renames it.
-    pub async fn rename(&self, name: &str) -> Result<(), StoreError> {
+    pub async fn rename(&self, name: &str) -> Result<(), Error> {
         let name = name.to_owned();
         self.call(async move |owner, window| owner.rename(window, &name).await).await
     }
 
     /// Makes it read-only for good.
-    pub async fn set_read_only(&self) -> Result<(), StoreError> {
+    pub async fn set_read_only(&self) -> Result<(), Error> {
         let _turn = self.window.turn.lock().await;
         self.call(async |owner, window| owner.set_read_only(window).await).await
     }
 
     /// Grows it to `size` bytes, rounded up to whole clusters. It never shrinks one.
-    pub async fn resize(&self, size: u64) -> Result<(), StoreError> {
+    pub async fn resize(&self, size: u64) -> Result<(), Error> {
         let (clusters, _turn) = (self.store.clusters(size)?, self.window.turn.lock().await);
         let old =
             self.call(async move |owner, window| owner.check_growth(window, clusters)).await?;
@@ -133,7 +133,7 @@ impl Volume {
     }
 
     /// Makes it thick and without a parent, by copying what it shares and zeroing what it lacks.
-    pub async fn inflate(&self) -> Result<(), StoreError> {
+    pub async fn inflate(&self) -> Result<(), Error> {
         struct Inflating<'a>(&'a AtomicBool);
         impl Drop for Inflating<'_> {
             fn drop(&mut self) {
@@ -150,7 +150,7 @@ impl Volume {
 
     /// Copies the clusters that it has from its parent alone, and makes its grandparent its parent.
     /// Nothing needs this: a parent can be deleted at any time.
-    pub async fn decouple(&self) -> Result<(), StoreError> {
+    pub async fn decouple(&self) -> Result<(), Error> {
         let _turn = self.window.turn.lock().await;
         self.fill(Goal::Inherited).await?;
         self.call(async |owner, window| owner.skip_parent(window).await).await
@@ -158,14 +158,14 @@ impl Volume {
 
     /// Deletes it, removes its disk, and frees the space that no other volume shares. Its snapshots
     /// and clones keep their contents.
-    pub async fn delete(&self) -> Result<(), StoreError> {
+    pub async fn delete(&self) -> Result<(), Error> {
         let deleted =
             self.call(async |owner, window| owner.delete(std::slice::from_ref(window)).await);
         remove_all(deleted.await?).await;
         Ok(())
     }
 
-    async fn fill(&self, goal: Goal) -> Result<(), StoreError> {
+    async fn fill(&self, goal: Goal) -> Result<(), Error> {
         let checked = goal.clone();
         self.call(async move |owner, window| owner.check_goal(window, &checked)).await?;
         let mut next = Some(0);
@@ -177,18 +177,18 @@ impl Volume {
         Ok(())
     }
 
-    fn online(&self) -> Result<Version, StoreError> {
+    fn online(&self) -> Result<Version, Error> {
         let view = self.window.view();
         let volume = view.version.record.name().into();
         match (view.access, self.window.fault.clone()) {
-            (Access::Gone, _) if self.store.info().closed => Err(StoreError::Closed),
-            (Access::Gone, _) => Err(StoreError::Deleted { volume }),
-            (_, Some(reason)) => Err(StoreError::Offline { volume, reason }),
+            (Access::Gone, _) if self.store.info().closed => Err(Error::Closed),
+            (Access::Gone, _) => Err(Error::Deleted { volume }),
+            (_, Some(reason)) => Err(Error::Offline { volume, reason }),
             _ => Ok(view.version.clone()),
         }
     }
 
-    fn blocks_differing_from(&self, other: &Map) -> Result<Vec<Range<u64>>, StoreError> {
+    fn blocks_differing_from(&self, other: &Map) -> Result<Vec<Range<u64>>, Error> {
         let (Version { record, map }, shift) = (self.online()?, self.store.0.blocks_shift);
         let mut ranges = Vec::<Range<u64>>::new();
         for index in map.differences(other).take_while(|&index| index < record.clusters.get()) {
@@ -202,7 +202,7 @@ impl Volume {
 
     fn call<T: Send + 'static>(
         &self,
-        job: impl AsyncFnOnce(&mut Owner, &Arc<Window>) -> Result<T, StoreError> + Send + 'static,
+        job: impl AsyncFnOnce(&mut Owner, &Arc<Window>) -> Result<T, Error> + Send + 'static,
     ) -> Reply<T> {
         let window = self.window.clone();
         self.store.call(async move |owner| job(owner, &window).await)

@@ -10,7 +10,7 @@ use std::{fmt, io};
 
 use bdev_core::{Bdev, BdevInfo, BoxFuture, Channel, Disk, Identity, IoError, Notifier};
 
-use crate::error::RaidError;
+use crate::error::Error;
 use crate::linear::Linear;
 use crate::lock::WHOLE;
 use crate::mirror::Mirror;
@@ -34,7 +34,7 @@ pub struct Array {
 
 impl Array {
     /// Puts an array whose metadata is in order to use.
-    fn start(port: Rc<Port>) -> Result<Self, RaidError> {
+    fn start(port: Rc<Port>) -> Result<Self, Error> {
         let shared = port.shared.clone();
         port.view().check_online().map_err(|cause| shared.error(cause))?;
         let info = describe(&shared);
@@ -59,20 +59,20 @@ impl Array {
     /// unchanged, only where it has missed writes.
     ///
     /// A disk that holds anything else is refused, as by [`create`](Self::create).
-    pub async fn add(&self, disk: &Disk) -> Result<usize, RaidError> {
+    pub async fn add(&self, disk: &Disk) -> Result<usize, Error> {
         let disk = disk.clone();
         self.shared.command(async move |port| members::add(port, &disk, false).await).await
     }
 
     /// As [`add`](Self::add), whatever `disk` holds. All of it is rebuilt.
-    pub async fn force_add(&self, disk: &Disk) -> Result<usize, RaidError> {
+    pub async fn force_add(&self, disk: &Disk) -> Result<usize, Error> {
         let disk = disk.clone();
         self.shared.command(async move |port| members::add(port, &disk, true).await).await
     }
 
     /// Stops using `disk`, waits for the writes in flight to it, and gives it up. A member that the
     /// array cannot do without is refused.
-    pub async fn remove(&self, disk: &Disk) -> Result<(), RaidError> {
+    pub async fn remove(&self, disk: &Disk) -> Result<(), Error> {
         let disk = disk.clone();
         self.shared.command(async move |port| members::remove(port, &disk).await).await
     }
@@ -85,7 +85,7 @@ impl Array {
 
     /// Starts to read every member and compare copies or parity, after any rebuild or
     /// resynchronisation. [`Status::scrub`] has the findings.
-    pub fn start_scrub(&self, mode: Scrub) -> Result<(), RaidError> {
+    pub fn start_scrub(&self, mode: Scrub) -> Result<(), Error> {
         self.shared.check_changeable()?;
         let mut state = self.shared.state();
         if state.scrub.is_some_and(|scrub| scrub.running) {
@@ -107,7 +107,7 @@ impl Array {
 
     /// Waits until no rebuild, resynchronisation or scrub is left that it can do, and its superblocks
     /// have been stored. It fails if they cannot be, or if the array is offline.
-    pub async fn idle(&self) -> Result<(), RaidError> {
+    pub async fn idle(&self) -> Result<(), Error> {
         let shared = &self.shared;
         let is_idle =
             |state: &State| state.offline.is_some() || shared.read_only || worker::is_idle(state);
@@ -130,8 +130,8 @@ impl Shared {
     /// Runs `work` on the home, after the commands before it.
     async fn command<T: Send + 'static>(
         self: &Arc<Self>,
-        work: impl AsyncFnOnce(&Rc<Port>) -> Result<T, RaidError> + Send + 'static,
-    ) -> Result<T, RaidError> {
+        work: impl AsyncFnOnce(&Rc<Port>) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
         let done = self.at_home(async |port| {
             let _turn = port.shared.control.lock(WHOLE).await;
             port.view().check_online().map_err(|cause| port.shared.error(cause))?;
@@ -141,7 +141,7 @@ impl Shared {
     }
 
     /// Refuses an array whose members cannot be changed or mended.
-    fn check_changeable(&self) -> Result<(), RaidError> {
+    fn check_changeable(&self) -> Result<(), Error> {
         if self.state().offline.is_some() {
             Err(self.error(IoError::Removed))
         } else if !self.layout.is_redundant() {

@@ -6,7 +6,7 @@ use bdev_core::{Disk, DiskError, IoError};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the messages say it")]
-pub enum RaidError {
+pub enum Error {
     #[error("array {array:?}: {reason}")]
     #[non_exhaustive]
     Invalid { array: String, reason: String },
@@ -50,7 +50,7 @@ pub enum RaidError {
     Offline { array: String, reason: String },
 }
 
-impl RaidError {
+impl Error {
     /// `reason` follows the disk's name.
     pub(crate) fn unsuitable(disk: &Disk, reason: impl Into<String>) -> Self {
         Self::Unsuitable { disk: disk.name().into(), reason: reason.into() }

@@ -5,7 +5,7 @@ use bdev_core::{Disk, DiskChannel, IoError};
 use dma_buffer::{Buf, Pool};
 use uuid::Uuid;
 
-use crate::error::RaidError;
+use crate::error::Error;
 use crate::format::{BITMAP_START, Flaw, PAGE, SUPERBLOCK_STARTS, Superblock};
 use crate::options::Level;
 use crate::port::NO_MEMORY;
@@ -29,7 +29,7 @@ pub struct Membership {
 }
 
 /// Says which array `disk` is a member of, if any. It only reads, on the current reactor.
-pub async fn examine(disk: &Disk) -> Result<Option<Membership>, RaidError> {
+pub async fn examine(disk: &Disk) -> Result<Option<Membership>, Error> {
     let Contents::Member(Label { superblock, slot, .. }) = inspect(disk).await? else {
         return Ok(None);
     };
@@ -46,12 +46,12 @@ pub async fn examine(disk: &Disk) -> Result<Option<Membership>, RaidError> {
 
 /// Makes `disk`, which nobody may have claimed, forget the array that it was a member of. Says
 /// whether it was one. It runs on the current reactor, and leaves damaged or newer metadata alone.
-pub async fn erase_superblock(disk: &Disk) -> Result<bool, RaidError> {
+pub async fn erase_superblock(disk: &Disk) -> Result<bool, Error> {
     let _claim = disk.claim("the erasure of its superblock")?;
     let Contents::Member(label) = inspect(disk).await? else { return Ok(false) };
     if let bits @ 1.. = label.superblock.read_only_features() {
         let what = format!("read-only features {bits:#x}");
-        return Err(RaidError::Newer { disk: disk.name().into(), what });
+        return Err(Error::Newer { disk: disk.name().into(), what });
     }
     let channel = disk.channel()?;
     let block = u64::from(channel.block_size());
@@ -63,12 +63,12 @@ pub async fn erase_superblock(disk: &Disk) -> Result<bool, RaidError> {
 }
 
 /// Durably zeroes some blocks of a disk.
-pub(crate) async fn zero(channel: &DiskChannel, lba: u64, blocks: u64) -> Result<(), RaidError> {
+pub(crate) async fn zero(channel: &DiskChannel, lba: u64, blocks: u64) -> Result<(), Error> {
     let zeroed = async {
         channel.write_zeroes(lba, blocks).await?;
         channel.flush().await
     };
-    zeroed.await.map_err(|cause| RaidError::Io { disk: channel.disk().name().into(), cause })
+    zeroed.await.map_err(|cause| Error::Io { disk: channel.disk().name().into(), cause })
 }
 
 pub(crate) enum Contents {
@@ -93,23 +93,23 @@ impl Label {
 
 impl Contents {
     /// Refuses to go on unless `disk`, which has these contents, is blank.
-    pub(crate) fn check_blank(&self, disk: &Disk) -> Result<(), RaidError> {
+    pub(crate) fn check_blank(&self, disk: &Disk) -> Result<(), Error> {
         let what = match self {
             Self::Blank => return Ok(()),
             Self::Foreign => "Millrace's metadata".into(),
             Self::Member(label) => format!("a member of array {:?}", label.superblock.name),
         };
-        Err(RaidError::Occupied { disk: disk.name().into(), what })
+        Err(Error::Occupied { disk: disk.name().into(), what })
     }
 }
 
 /// Refuses a disk that has a file system, a partition table or a volume manager's metadata.
-pub(crate) async fn check_unused(disk: &Disk) -> Result<(), RaidError> {
+pub(crate) async fn check_unused(disk: &Disk) -> Result<(), Error> {
     let name = || disk.name().into();
     match probe(&disk.channel()?).await {
         Ok(None) => Ok(()),
-        Ok(Some(found)) => Err(RaidError::Occupied { disk: name(), what: found.to_string() }),
-        Err(cause) => Err(RaidError::Io { disk: name(), cause }),
+        Ok(Some(found)) => Err(Error::Occupied { disk: name(), what: found.to_string() }),
+        Err(cause) => Err(Error::Io { disk: name(), cause }),
     }
 }
 
@@ -121,7 +121,7 @@ pub(crate) async fn read_page(channel: &DiskChannel, start: u64) -> Result<Buf, 
     result.map(|()| buf)
 }
 
-pub(crate) async fn inspect(disk: &Disk) -> Result<Contents, RaidError> {
+pub(crate) async fn inspect(disk: &Disk) -> Result<Contents, Error> {
     let channel = disk.channel()?;
     let mut copies = Vec::new();
     for start in SUPERBLOCK_STARTS {
@@ -136,17 +136,17 @@ pub(crate) async fn inspect(disk: &Disk) -> Result<Contents, RaidError> {
         [Ok(Err(Flaw::Foreign)), _] => return Ok(Contents::Foreign),
         // Whatever has replaced the first copy may have been meant, and must not be overwritten.
         [Ok(Err(Flaw::Blank)), Ok(Ok(_))] => {
-            return Err(RaidError::Damaged { disk, reason: "only its second copy is left".into() });
+            return Err(Error::Damaged { disk, reason: "only its second copy is left".into() });
         }
         [Ok(Err(Flaw::Blank)), _] => return Ok(Contents::Blank),
         [Ok(Err(Flaw::Newer(what))), _] | [_, Ok(Err(Flaw::Newer(what)))] => {
-            return Err(RaidError::Newer { disk, what: what.clone() });
+            return Err(Error::Newer { disk, what: what.clone() });
         }
         [Ok(Ok(_)), _] | [_, Ok(Ok(_))] => {}
         [Ok(Err(Flaw::Damaged(reason))), _] => {
-            return Err(RaidError::Damaged { disk, reason: reason.clone() });
+            return Err(Error::Damaged { disk, reason: reason.clone() });
         }
-        [Err(cause), _] => return Err(RaidError::Io { disk, cause: *cause }),
+        [Err(cause), _] => return Err(Error::Io { disk, cause: *cause }),
         _ => unreachable!("there are two copies"),
     }
     let labels = copies.into_iter().enumerate().filter_map(|(copy, read)| {

@@ -57,7 +57,7 @@ mod view;
 mod worker;
 
 pub use array::Array;
-pub use error::RaidError;
+pub use error::Error;
 pub use examine::{Membership, erase_superblock, examine};
 pub use options::{AssembleOptions, CreateOptions, Level, Pace, Scrub};
 pub use status::{Health, Progress, ScrubStatus, SlotState, SlotStatus, Status};

@@ -15,7 +15,7 @@ use event_listener::Event;
 use reactor_runtime::Handle;
 use uuid::Uuid;
 
-use crate::error::RaidError;
+use crate::error::Error;
 use crate::format::{Standing, Superblock};
 use crate::intent::Intent;
 use crate::layout::Layout;
@@ -106,7 +106,7 @@ pub(crate) struct Findings {
 
 impl Seat {
     /// Claims `disk` for the array called `array`.
-    pub(crate) fn claim(disk: &Disk, array: &str) -> Result<Self, RaidError> {
+    pub(crate) fn claim(disk: &Disk, array: &str) -> Result<Self, Error> {
         let claim = disk.claim(format!("array {array:?}"))?;
         Ok(Self { occupant: Some((disk.clone(), claim)), ..Self::default() })
     }
@@ -289,15 +289,15 @@ impl Shared {
     }
 
     /// What `cause`, which a request to the array as a whole met, means to a user.
-    pub(crate) fn error(&self, cause: IoError) -> RaidError {
+    pub(crate) fn error(&self, cause: IoError) -> Error {
         match self.state().offline.clone() {
-            Some(reason) => RaidError::Offline { array: self.name.clone(), reason },
-            None => RaidError::Io { disk: self.name.clone(), cause },
+            Some(reason) => Error::Offline { array: self.name.clone(), reason },
+            None => Error::Io { disk: self.name.clone(), cause },
         }
     }
 
-    pub(crate) fn invalid(&self, reason: impl Into<String>) -> RaidError {
-        RaidError::Invalid { array: self.name.clone(), reason: reason.into() }
+    pub(crate) fn invalid(&self, reason: impl Into<String>) -> Error {
+        Error::Invalid { array: self.name.clone(), reason: reason.into() }
     }
 
     /// The locks of a mirror's `rows`, one for each page.

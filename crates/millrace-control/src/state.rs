@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 
-use bdev_core::{Disk, DiskError, RateLimits, Registry};
+use bdev_core::internal::Registry;
+use bdev_core::{Disk, DiskError, RateLimits};
 use millrace::DiskSpec;
 use nvme_spec::{Fabric, Portal};
 use nvmf_target::internal::{AnaSetting, keep_reservations_in};

@@ -178,7 +178,7 @@ async fn the_status_shows_what_is_stuck_and_what_has_failed() {
     let (rig, controller) = Rig::used().await;
     let gate = Gate::new(Disk::new("null", NullDisk::new(512, 100)).unwrap(), |_| ());
     let subsystem = rig.control.target().subsystem(NQN).unwrap();
-    subsystem.add_namespace(&Disk::new("gated", gate.clone()).unwrap(), None).unwrap();
+    subsystem.add_namespace(&Disk::new("gated", gate.clone()).unwrap()).unwrap();
     drop(controller);
     let controller = rig.connect(HOST).await.unwrap();
     let (disk, reactor) =

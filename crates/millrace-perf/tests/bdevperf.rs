@@ -102,7 +102,7 @@ fn a_remote_disk_is_verified_over_several_connections() {
     let subsystem =
         target.add_subsystem("nqn.2026-01.com.example:one", &SubsystemOptions::new()).unwrap();
     let disk = Disk::new("ram", MallocDisk::new(4096, 1024).unwrap()).unwrap();
-    subsystem.add_namespace(&disk, None).unwrap();
+    subsystem.add_namespace(&disk).unwrap();
     subsystem.allow_any_host(true);
     let listening = target.clone();
     let listener = runtime.reactors()[0].spawn(|| async move {

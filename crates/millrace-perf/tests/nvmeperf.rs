@@ -37,7 +37,7 @@ fn serve(namespaces: &[usize]) -> Served {
         for _ in 0..count {
             let ram = MallocDisk::new(4096, 1024).unwrap();
             disks.push(Disk::new(format!("ram{}", disks.len()), ram).unwrap());
-            subsystem.add_namespace(&disks[disks.len() - 1], None).unwrap();
+            subsystem.add_namespace(&disks[disks.len() - 1]).unwrap();
         }
         subsystem.allow_any_host(true);
         subsystem.add_listener(&listener).unwrap();

@@ -6,18 +6,18 @@ use std::io;
 /// to the caller.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct ParseError(pub(crate) String);
+pub struct ParseSpecError(pub(crate) String);
 
-/// Returns a [`ParseError`] with this message.
+/// Returns a [`ParseSpecError`] with this message.
 macro_rules! refuse {
     ($($message:tt)*) => {
-        return Err($crate::error::ParseError(format!($($message)*)))
+        return Err($crate::error::ParseSpecError(format!($($message)*)))
     };
 }
 pub(crate) use refuse;
 
-impl From<ParseError> for io::Error {
-    fn from(error: ParseError) -> Self {
+impl From<ParseSpecError> for io::Error {
+    fn from(error: ParseSpecError) -> Self {
         Self::new(io::ErrorKind::InvalidInput, error)
     }
 }

@@ -95,7 +95,7 @@ pub use bdev_lvol as lvol;
 #[cfg(feature = "raid")]
 pub use bdev_raid as raid;
 pub use dma_buffer::{AllocError, Buf, Pool};
-pub use error::{OpenError, ParseError};
+pub use error::{OpenError, ParseSpecError};
 pub use open::open;
 /// The thread-per-core executor.
 pub use reactor_runtime as reactor;

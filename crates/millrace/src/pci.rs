@@ -15,13 +15,13 @@ use self::bus::bus;
 pub use self::bus::{forbid, set_bus};
 use self::locked::Ledger;
 pub use self::locked::QUEUE_MEMORY;
-use crate::error::ParseError;
+use crate::error::ParseSpecError;
 use crate::open::HostTuning;
 
 const NVME_CLASS: u32 = 0x01_08_02;
 
-pub(crate) fn parse(text: &str) -> Result<Address, ParseError> {
-    text.parse().map_err(|cause| ParseError(format!("{cause}, as `tgt pci list` does")))
+pub(crate) fn parse(text: &str) -> Result<Address, ParseSpecError> {
+    text.parse().map_err(|cause| ParseSpecError(format!("{cause}, as `tgt pci list` does")))
 }
 
 /// The node that a drive is attached to, if that is known.

@@ -19,7 +19,7 @@ pub(crate) use self::endpoint::Endpoint;
 pub use self::endpoint::ListenerSpec;
 pub(crate) use self::options::Options;
 pub use self::size::parse_size;
-use crate::error::{ParseError, refuse};
+use crate::error::{ParseSpecError, refuse};
 use crate::pci;
 
 /// Room for several escaped paths. Checking the options takes time by the square of their number.
@@ -72,7 +72,7 @@ const SPELLINGS: &str =
 /// let spec: DiskSpec = "file:disk.img?size=1.5G&block_size=4k".parse()?;
 /// let error = "malloc:1G?engine=aio".parse::<DiskSpec>().unwrap_err();
 /// assert!(error.to_string().contains("does not apply to a RAM disk"));
-/// # Ok::<(), millrace::ParseError>(())
+/// # Ok::<(), millrace::ParseSpecError>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DiskSpec {
@@ -97,7 +97,7 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    fn parse(text: &str) -> Result<Self, ParseError> {
+    fn parse(text: &str) -> Result<Self, ParseSpecError> {
         let Some((scheme, rest)) = text.split_once(':').filter(|(head, _)| !head.contains('/'))
         else {
             return Self::file(text);
@@ -137,14 +137,14 @@ impl Source {
         }
     }
 
-    fn file(path: &str) -> Result<Self, ParseError> {
+    fn file(path: &str) -> Result<Self, ParseSpecError> {
         if path.is_empty() {
             refuse!("no disk is named; write {SPELLINGS}");
         }
         Ok(Self::File(path.into()))
     }
 
-    fn remote(fabric: Fabric, endpoint: Endpoint, nqn: &str) -> Result<Self, ParseError> {
+    fn remote(fabric: Fabric, endpoint: Endpoint, nqn: &str) -> Result<Self, ParseSpecError> {
         if endpoint.port == 0 {
             refuse!("nothing listens on port 0; give the port that the target printed");
         }
@@ -173,7 +173,7 @@ impl DiskSpec {
         self.options.block_size.unwrap_or(default)
     }
 
-    fn check_size(&self) -> Result<(), ParseError> {
+    fn check_size(&self) -> Result<(), ParseSpecError> {
         let size = match self.source {
             Source::Malloc(size) | Source::Null(size) => Some(size),
             _ => self.options.size,
@@ -193,7 +193,7 @@ impl DiskSpec {
     }
 }
 
-fn check_for_secret(text: &str) -> Result<(), ParseError> {
+fn check_for_secret(text: &str) -> Result<(), ParseSpecError> {
     if nvme_spec::auth::holds_secret(text) {
         refuse!("a secret is given in place of a path; put it in a file that only you can read");
     }
@@ -207,14 +207,14 @@ fn check_for_secret(text: &str) -> Result<(), ParseError> {
 }
 
 /// Refuses a command line that has a secret on it, before a parser's error can quote that.
-pub fn check_arguments() -> Result<(), ParseError> {
+pub fn check_arguments() -> Result<(), ParseSpecError> {
     std::env::args_os().try_for_each(|argument| check_for_secret(&argument.to_string_lossy()))
 }
 
 impl FromStr for DiskSpec {
-    type Err = ParseError;
+    type Err = ParseSpecError;
 
-    fn from_str(text: &str) -> Result<Self, ParseError> {
+    fn from_str(text: &str) -> Result<Self, ParseSpecError> {
         if text.len() > MAX_LEN {
             refuse!("it has {} bytes, over the limit of 64 KiB for a disk's spelling", text.len());
         }

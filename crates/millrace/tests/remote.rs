@@ -6,7 +6,7 @@ use futures_lite::future::block_on;
 use millrace::bdev::MallocDisk;
 use millrace::reactor::{Options, Placement, Runtime};
 use millrace::{AsyncDisk, Disk, IoError, OpenError, Storage};
-use nvmf_target::{Listener, Subsystem, SubsystemOptions, Target};
+use nvmf_target::{Listener, NamespaceOptions, Subsystem, SubsystemOptions, Target};
 use nvmf_tcp::ListenOptions;
 
 const ONE: &str = "nqn.2026-01.com.example:one";
@@ -35,7 +35,12 @@ impl Server {
         let subsystem = self.target.add_subsystem(nqn, &SubsystemOptions::new()).unwrap();
         for &nsid in nsids {
             let ram = MallocDisk::new(4096, 100 * u64::from(nsid)).unwrap();
-            subsystem.add_namespace(&Disk::new("ram", ram).unwrap(), Some(nsid)).unwrap();
+            subsystem
+                .add_namespace_with(
+                    &Disk::new("ram", ram).unwrap(),
+                    &NamespaceOptions::new().nsid(nsid),
+                )
+                .unwrap();
         }
         subsystem.allow_any_host(true);
         subsystem.add_listener(&self.listener).unwrap();

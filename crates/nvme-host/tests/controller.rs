@@ -8,7 +8,7 @@ use bdev_core::{Disk, MallocDisk};
 use nvme_host::auth::Keys;
 use nvme_host::internal::health;
 use nvme_host::{Controller, ErrorKind, Multipath, Options, Policy};
-use nvmf_target::{Subsystem, SubsystemOptions, Target};
+use nvmf_target::{NamespaceOptions, Subsystem, SubsystemOptions, Target};
 use nvmf_tcp::{HostOptions, ListenOptions};
 use reactor_runtime::{Handle, Reactor, pool, spawn, time};
 
@@ -23,7 +23,7 @@ fn connected(options: Options, test: impl AsyncFnOnce(&Controller, &Subsystem)) 
         let ids = SubsystemOptions::new().cntlid_range(40..=49);
         let subsystem = target.add_subsystem(SUBSYSTEM, &ids).unwrap();
         let ram = Disk::new("ram", MallocDisk::new(512, 64).unwrap()).unwrap();
-        subsystem.add_namespace(&ram, Some(1)).unwrap();
+        subsystem.add_namespace_with(&ram, &NamespaceOptions::new().nsid(1)).unwrap();
         subsystem.allow_host(HOST).unwrap();
         subsystem.add_listener(&listener).unwrap();
         let connector = nvmf_tcp::connector(listener.address(), &HostOptions::new());
@@ -74,7 +74,7 @@ fn a_host_that_never_gives_up_is_disconnected_until_the_target_returns() {
         subsystem.set_available(false);
         let mut reset = Box::pin(controller.reset());
         assert!(time::timeout(Duration::from_millis(50), &mut reset).await.is_err());
-        while subsystem.controllers() > 0 {
+        while subsystem.controller_count() > 0 {
             reactor_runtime::yield_now().await;
         }
         assert!(!controller.is_connected());
@@ -109,7 +109,7 @@ async fn repeat_a_write_that_a_disk_holds(keys: Option<Keys>) {
     let target = Target::new(&[Handle::current()]);
     let subsystem = target.add_subsystem(SUBSYSTEM, &SubsystemOptions::new()).unwrap();
     let gate = Gate::new(Disk::new("ram", MallocDisk::new(512, 64).unwrap()).unwrap(), |_| {});
-    subsystem.add_namespace(&Disk::new("gate", gate.clone()).unwrap(), None).unwrap();
+    subsystem.add_namespace(&Disk::new("gate", gate.clone()).unwrap()).unwrap();
     let mut options = Options::new().host_nqn(HOST).keep_alive(Duration::from_secs(3600));
     match &keys {
         Some(keys) => subsystem.allow_host_with_keys(HOST, keys).unwrap(),

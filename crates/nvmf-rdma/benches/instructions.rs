@@ -53,7 +53,7 @@ fn run(load: Load, count: u64) -> u64 {
     let [host, server] = [(); 2].map(|()| Reactor::new(&Options::new()).unwrap());
     let target = Target::new(&[server.handle()]);
     let subsystem = target.add_subsystem(NQN, &SubsystemOptions::new()).unwrap();
-    subsystem.add_namespace(&Disk::new("null", NullDisk::new(4096, 1024)).unwrap(), None).unwrap();
+    subsystem.add_namespace(&Disk::new("null", NullDisk::new(4096, 1024)).unwrap()).unwrap();
     subsystem.allow_any_host(true);
     let options = ListenOptions::new().shared_receive_queue(if load.shared { 4096 } else { 0 });
     let listener = server.enter(|| listen_on(sim.clone(), &target, address, &options)).unwrap();

@@ -27,7 +27,7 @@
 //! Reactor::new(&Options::new())?.block_on(async {
 //!     let target = Target::new(&[Handle::current()]);
 //!     let subsystem = target.add_subsystem(NQN, &SubsystemOptions::new())?;
-//!     subsystem.add_namespace(&Disk::new("ram0", MallocDisk::new(4096, 256)?)?, None)?;
+//!     subsystem.add_namespace(&Disk::new("ram0", MallocDisk::new(4096, 256)?)?)?;
 //!     subsystem.allow_any_host(true);
 //!     // An address of this machine's RDMA device.
 //!     let listener = nvmf_rdma::listen(&target, "192.0.2.1:4420".parse()?, &ListenOptions::new())?;

@@ -64,7 +64,7 @@ pub fn allow_guarded_host(
 
 impl Target {
     /// Narrows the hashes and groups with which hosts may authenticate from now on.
-    pub fn set_algorithms(&self, algorithms: &Algorithms) {
+    pub fn set_auth_algorithms(&self, algorithms: &Algorithms) {
         *lock(&self.0.algorithms) = algorithms.clone();
     }
 }

@@ -12,7 +12,7 @@
 //! let runtime = Runtime::start(&Placement::Unpinned(1), &Options::new())?;
 //! let target = Target::new(runtime.reactors());
 //! let subsystem = target.add_subsystem("nqn.2026-12.com.example:one", &SubsystemOptions::new())?;
-//! let nsid = subsystem.add_namespace(&Disk::new("null0", NullDisk::new(4096, 1000))?, None)?;
+//! let nsid = subsystem.add_namespace(&Disk::new("null0", NullDisk::new(4096, 1000))?)?;
 //! assert_eq!(nsid, 1);
 //! subsystem.allow_host("nqn.2026-12.com.example:client")?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())

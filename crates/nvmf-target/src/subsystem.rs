@@ -260,7 +260,7 @@ impl Subsystem {
     }
 
     /// How many controllers it has, counting those whose I/O is still ending.
-    pub fn controllers(&self) -> usize {
+    pub fn controller_count(&self) -> usize {
         self.state().controllers.len()
     }
 
@@ -293,7 +293,7 @@ impl Subsystem {
             state.listeners.clear();
             !std::mem::replace(&mut state.retired, true)
         });
-        until(&self.0.departures, || self.controllers() == 0).await;
+        until(&self.0.departures, || self.controller_count() == 0).await;
         for (nsid, _) in self.namespaces() {
             self.detach(nsid, None);
         }

@@ -83,7 +83,7 @@ impl Target {
     }
 
     /// How many connections there are, counting closed ones whose I/O has not yet ended.
-    pub fn connections(&self) -> usize {
+    pub fn connection_count(&self) -> usize {
         lock(&self.0.connections).len()
     }
 
@@ -139,8 +139,10 @@ impl Target {
     pub async fn shutdown(&self) -> Result<(), Error> {
         let listeners: Vec<Listener> = lock(&self.0.listeners).values().cloned().collect();
         listeners.iter().for_each(|listener| listener.begin_closing(CloseReason::TargetStopping));
-        until(&self.0.departures, || lock(&self.0.listeners).is_empty() && self.connections() == 0)
-            .await;
+        until(&self.0.departures, || {
+            lock(&self.0.listeners).is_empty() && self.connection_count() == 0
+        })
+        .await;
 
         let subsystems = self.subsystems();
         let disks = subsystems.iter().flat_map(Subsystem::namespaces).map(|(_, disk)| disk);

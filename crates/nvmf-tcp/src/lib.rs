@@ -13,7 +13,7 @@
 //! Reactor::new(&Options::new())?.block_on(async {
 //!     let target = Target::new(&[Handle::current()]);
 //!     let subsystem = target.add_subsystem(NQN, &SubsystemOptions::new())?;
-//!     subsystem.add_namespace(&Disk::new("ram0", MallocDisk::new(4096, 256)?)?, None)?;
+//!     subsystem.add_namespace(&Disk::new("ram0", MallocDisk::new(4096, 256)?)?)?;
 //!     subsystem.allow_any_host(true);
 //!     let listener = nvmf_tcp::listen(&target, "127.0.0.1:0".parse()?, &ListenOptions::new())?;
 //!     subsystem.add_listener(&listener)?;

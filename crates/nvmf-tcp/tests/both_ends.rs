@@ -11,7 +11,7 @@ use dma_buffer::Buf;
 use fastrand::Rng;
 use futures_lite::future::block_on;
 use nvme_host::{Controller, Error, ErrorKind, Options};
-use nvmf_target::{Listener, Subsystem, SubsystemOptions, Target};
+use nvmf_target::{Listener, NamespaceOptions, Subsystem, SubsystemOptions, Target};
 use nvmf_tcp::{HostOptions, ListenOptions};
 use reactor_runtime::{Placement, Runtime};
 
@@ -89,7 +89,7 @@ impl Ends {
         let ram = MallocDisk::new(BLOCK as u32, (1 + ROUNDS) * ROW).unwrap();
         let ram = Disk::new("ram", Growing { ram, blocks: ROW.into() }).unwrap();
         let subsystem = target.add_subsystem(SUBSYSTEM, &SubsystemOptions::new()).unwrap();
-        subsystem.add_namespace(&ram, Some(1)).unwrap();
+        subsystem.add_namespace_with(&ram, &NamespaceOptions::new().nsid(1)).unwrap();
         subsystem.allow_host(HOST).unwrap();
         subsystem.add_listener(&listener).unwrap();
         Self { ram, subsystem, listener, target, host: two_reactors(), server }
@@ -106,7 +106,9 @@ impl Ends {
     /// Both ends' reactors still run, so whatever goes was closed on purpose.
     #[track_caller]
     fn wait_until_deserted(&self) {
-        wait_until(|| (self.subsystem.controllers(), self.target.connections()) == (0, 0));
+        wait_until(|| {
+            (self.subsystem.controller_count(), self.target.connection_count()) == (0, 0)
+        });
     }
 }
 
@@ -243,14 +245,14 @@ fn check_model(ip: IpAddr, digests: bool, seed: u64) {
 
         progress.stride();
         assert!(ends.subsystem.remove_listener(&ends.listener));
-        wait_until(|| ends.subsystem.controllers() == 0);
+        wait_until(|| ends.subsystem.controller_count() == 0);
         assert_eq!(ends.connect(HOST, digests).unwrap_err().kind(), ErrorKind::UnknownSubsystem);
         ends.subsystem.add_listener(&ends.listener).unwrap();
 
         progress.stride();
         block_on(ends.subsystem.remove_namespace(1)).unwrap();
         wait_until(|| controller.namespaces().is_empty());
-        ends.subsystem.add_namespace(&ends.ram, Some(1)).unwrap();
+        ends.subsystem.add_namespace_with(&ends.ram, &NamespaceOptions::new().nsid(1)).unwrap();
     }
     progress.stride();
     progress.stop.store(true, Ordering::Relaxed);
@@ -264,7 +266,7 @@ fn check_model(ip: IpAddr, digests: bool, seed: u64) {
         assert_ne!(ends.ram.stats().of(op), Default::default(), "no {op:?} reached the target");
     }
     // The admin queue, and two I/O queues for each reactor.
-    wait_until(|| (ends.subsystem.controllers(), ends.target.connections()) == (1, 5));
+    wait_until(|| (ends.subsystem.controller_count(), ends.target.connection_count()) == (1, 5));
     block_on(controller.shutdown());
     assert!(disk.is_removed());
     ends.wait_until_deserted();
@@ -305,7 +307,7 @@ fn a_refused_host_is_told_what_to_allow_and_leaves_nothing_behind() {
 
     ends.subsystem.allow_host(STRANGER).unwrap();
     let controller = ends.connect(STRANGER, false).unwrap();
-    assert_eq!((ends.subsystem.controllers(), ends.target.connections()), (1, 1));
+    assert_eq!((ends.subsystem.controller_count(), ends.target.connection_count()), (1, 1));
     drop(controller);
     ends.wait_until_deserted();
 }

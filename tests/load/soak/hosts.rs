@@ -38,7 +38,7 @@ pub(super) struct Hosts {
 pub(super) async fn connect(number: usize, subsystem: &str) -> Controller {
     let digests = number % 2 == 1;
     let wire = HostOptions::new().header_digest(digests).data_digest(digests);
-    let options = Options::new().host_nqn(&format!("{HOST}{number}")).connections(2);
+    let options = Options::new().host_nqn(format!("{HOST}{number}")).connections(2);
     let connector = || nvmf_tcp::connector(address((number == 1).into()), &wire);
     let attempt = async || Controller::connect(connector(), subsystem, &options).await.ok();
     eventually("a host connects", attempt).await

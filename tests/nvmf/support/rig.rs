@@ -7,7 +7,7 @@ use std::time::Duration;
 use bdev_core::internal::Gate;
 use bdev_core::{BdevInfo, Disk, MallocDisk, NullDisk, Op};
 use dma_buffer::{Buf, Pool};
-use nvmf_target::{Listener, Subsystem, SubsystemOptions, Target};
+use nvmf_target::{Error, Listener, NamespaceOptions, Subsystem, SubsystemOptions, Target};
 use nvmf_tcp::ListenOptions;
 use reactor_runtime::internal::{VirtualClock, with_virtual_clock};
 use reactor_runtime::{Options, Reactor, Task};
@@ -38,6 +38,11 @@ impl TestDisk {
 
 pub(crate) fn null_disk() -> Disk {
     Disk::new("null", NullDisk::new(BLOCK as u32, BLOCKS)).unwrap()
+}
+
+pub(crate) fn add_null(subsystem: &Subsystem, nsid: Option<u32>) -> Result<u32, Error> {
+    let options = nsid.into_iter().fold(NamespaceOptions::new(), NamespaceOptions::nsid);
+    subsystem.add_namespace_with(&null_disk(), &options)
 }
 
 /// One subsystem that allows any host, with one disk as namespace 1.
@@ -75,7 +80,7 @@ impl Rig {
         let listener = reactors[0].enter(listen).unwrap();
         let TestDisk { disk, gate, ram } = TestDisk::new(|_| ());
         let subsystem = target.add_subsystem(SUBSYSTEM, &SubsystemOptions::new()).unwrap();
-        subsystem.add_namespace(&disk, None).unwrap();
+        subsystem.add_namespace(&disk).unwrap();
         subsystem.allow_any_host(true);
         subsystem.add_listener(&listener).unwrap();
         let site = Site { reactors, ..Site::remote(listener.address()) };
@@ -123,7 +128,7 @@ impl Rig {
         self.join(self.start(future))
     }
 
-    pub(crate) fn remove_namespace(&self, nsid: u32) -> Task<Result<(), nvmf_target::Error>> {
+    pub(crate) fn remove_namespace(&self, nsid: u32) -> Task<Result<(), Error>> {
         let subsystem = self.subsystem.clone();
         self.start(async move { subsystem.remove_namespace(nsid).await })
     }
@@ -184,10 +189,10 @@ impl Deref for Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            self.until(|| self.target.connections() == 0);
+            self.until(|| self.target.connection_count() == 0);
             // A connection that was sent a termination request may linger.
             self.pass(Duration::from_secs(2));
-            assert_eq!(self.subsystem.controllers(), 0);
+            assert_eq!(self.subsystem.controller_count(), 0);
             self.take_pool();
         }
     }

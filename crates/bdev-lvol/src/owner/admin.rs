@@ -6,37 +6,37 @@ use bdev_core::Disk;
 
 use super::commit::Change;
 use super::{Owner, Slot};
-use crate::error::StoreError;
+use crate::error::Error;
 use crate::format::{DIRECTORY_PAGES, FAN, PAGE, Record, SUPERBLOCKS};
 use crate::map::Map;
 use crate::space::Margin;
 use crate::view::{Version, Window};
 
 impl Owner {
-    fn check_unused(&self, name: &str) -> Result<(), StoreError> {
+    fn check_unused(&self, name: &str) -> Result<(), Error> {
         match self.slots.values().any(|slot| slot.version.record.name() == name) {
-            true => Err(StoreError::Exists { volume: name.into() }),
+            true => Err(Error::Exists { volume: name.into() }),
             false => Ok(()),
         }
     }
 
     /// A slot for a new volume called `name`.
-    pub(crate) fn vacancy(&self, name: &str) -> Result<usize, StoreError> {
+    pub(crate) fn vacancy(&self, name: &str) -> Result<usize, Error> {
         const MOST: usize = DIRECTORY_PAGES * FAN;
         self.check_writable()?;
         self.check_unused(name)?;
         let gap = self.slots.keys().zip(0..).position(|(&slot, expected)| slot != expected);
         Some(gap.unwrap_or(self.slots.len()))
             .filter(|&slot| slot < MOST)
-            .ok_or_else(|| StoreError::Invalid(format!("a store holds at most {MOST} volumes")))
+            .ok_or_else(|| Error::Invalid(format!("a store holds at most {MOST} volumes")))
     }
 
-    async fn add(&mut self, slot: usize, change: Change) -> Result<Arc<Window>, StoreError> {
+    async fn add(&mut self, slot: usize, change: Change) -> Result<Arc<Window>, Error> {
         self.commit_with(change, Margin::Growth).await?;
         Ok(self.slots[&slot].window.clone())
     }
 
-    pub(crate) async fn create(&mut self, record: Record) -> Result<Arc<Window>, StoreError> {
+    pub(crate) async fn create(&mut self, record: Record) -> Result<Arc<Window>, Error> {
         let slot = self.vacancy(record.name())?;
         let version = Version { record: Arc::new(record), map: Map::default() };
         self.add(slot, Change::of(slot, version)).await
@@ -46,7 +46,7 @@ impl Owner {
         &mut self,
         window: &Arc<Window>,
         name: &str,
-    ) -> Result<Arc<Window>, StoreError> {
+    ) -> Result<Arc<Window>, Error> {
         let mut origin = self.writable(window)?;
         let (slot, mut record) =
             (self.vacancy(name)?, Record::new(name, origin.record.clusters.get())?);
@@ -79,12 +79,12 @@ impl Owner {
         &mut self,
         window: &Arc<Window>,
         name: &str,
-    ) -> Result<Arc<Window>, StoreError> {
+    ) -> Result<Arc<Window>, Error> {
         let mut origin = self.editable(window)?;
         if !origin.record.has(Record::READ_ONLY) {
             let volume = origin.record.name();
             let reason = format!("volume {volume:?} is writable; clone a snapshot of it instead");
-            return Err(StoreError::Invalid(reason));
+            return Err(Error::Invalid(reason));
         }
         let (slot, mut record) =
             (self.vacancy(name)?, Record::new(name, origin.record.clusters.get())?);
@@ -100,17 +100,13 @@ impl Owner {
         &mut self,
         window: &Arc<Window>,
         edit: impl FnOnce(&mut Record),
-    ) -> Result<(), StoreError> {
+    ) -> Result<(), Error> {
         let mut version = self.editable(window)?;
         edit(version.edit());
         self.commit_with(Change::of(window.slot, version), Margin::Deletion).await.map(drop)
     }
 
-    pub(crate) async fn rename(
-        &mut self,
-        window: &Arc<Window>,
-        name: &str,
-    ) -> Result<(), StoreError> {
+    pub(crate) async fn rename(&mut self, window: &Arc<Window>, name: &str) -> Result<(), Error> {
         let mut preamble = self.editable(window)?.record.preamble.clone();
         if preamble.name() != name {
             self.check_unused(name)?;
@@ -119,7 +115,7 @@ impl Owner {
         self.edit(window, |record| record.preamble = preamble).await
     }
 
-    pub(crate) async fn set_read_only(&mut self, window: &Arc<Window>) -> Result<(), StoreError> {
+    pub(crate) async fn set_read_only(&mut self, window: &Arc<Window>) -> Result<(), Error> {
         self.edit(window, |record| record.set(Record::READ_ONLY, true)).await?;
         // The writes that were in flight are part of what it holds from now on.
         self.retired.drain().await;
@@ -127,16 +123,12 @@ impl Owner {
     }
 
     /// The volume's present size, if it may grow to `clusters`.
-    pub(crate) fn check_growth(
-        &self,
-        window: &Arc<Window>,
-        clusters: u64,
-    ) -> Result<u64, StoreError> {
+    pub(crate) fn check_growth(&self, window: &Arc<Window>, clusters: u64) -> Result<u64, Error> {
         let record = self.writable(window)?.record;
         let (volume, shift) = (record.name(), self.superblock.cluster_shift());
         match record.clusters.get() {
             old if old <= clusters => Ok(old),
-            old => Err(StoreError::Invalid(format!(
+            old => Err(Error::Invalid(format!(
                 "shrinking volume {volume:?} from {} bytes to {} would lose data",
                 old << shift,
                 clusters << shift
@@ -148,7 +140,7 @@ impl Owner {
         &mut self,
         window: &Arc<Window>,
         clusters: u64,
-    ) -> Result<(), StoreError> {
+    ) -> Result<(), Error> {
         self.check_growth(window, clusters)?;
         self.edit(window, |record| record.clusters.set(clusters)).await?;
         let size = clusters << self.superblock.cluster_shift();
@@ -157,7 +149,7 @@ impl Owner {
     }
 
     /// Records that the volume has every cluster to itself.
-    pub(crate) async fn mark_thick(&mut self, window: &Arc<Window>) -> Result<(), StoreError> {
+    pub(crate) async fn mark_thick(&mut self, window: &Arc<Window>) -> Result<(), Error> {
         self.edit(window, |record| {
             record.set(Record::THICK, true);
             record.parent = [0; 16];
@@ -166,10 +158,10 @@ impl Owner {
     }
 
     /// Records that the volume shares nothing with its parent that the grandparent lacks.
-    pub(crate) async fn skip_parent(&mut self, window: &Arc<Window>) -> Result<(), StoreError> {
+    pub(crate) async fn skip_parent(&mut self, window: &Arc<Window>) -> Result<(), Error> {
         let version = self.editable(window)?;
         let Some(grandparent) = self.parent(&version).map(|parent| parent.record.parent) else {
-            return Err(StoreError::Invalid(format!(
+            return Err(Error::Invalid(format!(
                 "volume {:?} has no parent",
                 version.record.name()
             )));
@@ -178,10 +170,7 @@ impl Owner {
     }
 
     /// Deletes volumes, and returns their disks.
-    pub(crate) async fn delete(
-        &mut self,
-        windows: &[Arc<Window>],
-    ) -> Result<Vec<Disk>, StoreError> {
+    pub(crate) async fn delete(&mut self, windows: &[Arc<Window>]) -> Result<Vec<Disk>, Error> {
         self.check_writable()?;
         let mut change = Change::default();
         for window in windows {
@@ -222,14 +211,14 @@ impl Owner {
         Ok(disks)
     }
 
-    pub(crate) async fn rename_store(&mut self, name: &str) -> Result<(), StoreError> {
+    pub(crate) async fn rename_store(&mut self, name: &str) -> Result<(), Error> {
         let mut superblock = self.superblock.clone();
         superblock.preamble.set_name(name)?;
         let change = Change { superblock: Some(superblock), ..Change::default() };
         self.commit_with(change, Margin::Deletion).await.map(drop)
     }
 
-    pub(crate) async fn grow_store(&mut self) -> Result<(), StoreError> {
+    pub(crate) async fn grow_store(&mut self) -> Result<(), Error> {
         let mut superblock = self.superblock.clone();
         let clusters = self.base.channel.disk().info().size() >> superblock.cluster_shift();
         superblock.clusters = clusters.max(superblock.clusters.get()).into();
@@ -238,7 +227,7 @@ impl Owner {
     }
 
     /// Closes the store and erases its superblocks. Returns the volumes' disks.
-    pub(crate) async fn destroy(&mut self) -> (Result<(), StoreError>, Vec<Disk>) {
+    pub(crate) async fn destroy(&mut self) -> (Result<(), Error>, Vec<Disk>) {
         if let Err(error) = self.check_writable() {
             return (Err(error), Vec::new());
         }
@@ -247,6 +236,6 @@ impl Owner {
         // The second goes first, so that no crash leaves what looks like a damaged store.
         let result = self.base.write_superblocks(SUPERBLOCKS.into_iter().rev(), &[0; PAGE]).await;
         self.claim = None;
-        (result.map_err(StoreError::Io), disks)
+        (result.map_err(Error::Io), disks)
     }
 }

@@ -7,7 +7,7 @@ use bdev_core::{Disk, IoError};
 
 use super::{Owner, Slot, unwritten};
 use crate::base::{Work, finish};
-use crate::error::StoreError;
+use crate::error::Error;
 use crate::format::{FAN, Page, Pointer, SUPERBLOCKS, Superblock, checksum};
 use crate::map::{Entry, Link};
 use crate::space::Margin;
@@ -67,7 +67,7 @@ impl Owner {
         change: &mut Change,
         slot: usize,
         index: u64,
-    ) -> Result<(), StoreError> {
+    ) -> Result<(), Error> {
         let committed = &self.slots[&slot].version;
         let entry = change.version(slot, committed).map.get(index);
         if entry.is_private() {
@@ -96,7 +96,7 @@ impl Owner {
         &mut self,
         change: Change,
         margin: Margin,
-    ) -> Result<Vec<Disk>, StoreError> {
+    ) -> Result<Vec<Disk>, Error> {
         self.check_writable()?;
         self.make_room(change.pages()).await;
         let reserved = self.space.reserve_pages(change.pages(), margin);
@@ -106,7 +106,7 @@ impl Owner {
 
     /// Commits `change`, whose pages are reserved, and returns the disks of the volumes that it
     /// deletes. After a failure, nothing has changed.
-    pub(super) async fn commit(&mut self, mut change: Change) -> Result<Vec<Disk>, StoreError> {
+    pub(super) async fn commit(&mut self, mut change: Change) -> Result<Vec<Disk>, Error> {
         let mut result = Ok(Vec::new());
         let clusters = change.clusters.clone();
         if !change.volumes.is_empty() || change.superblock.is_some() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Owner;
 use super::commit::Change;
 use super::remap::BATCH_CLUSTERS;
-use crate::error::StoreError;
+use crate::error::Error;
 use crate::format::{FAN, MAX_HEIGHT};
 use crate::view::{Version, Window};
 
@@ -50,13 +50,13 @@ impl Owner {
     }
 
     /// Fails unless there is room, as things stand, for `clusters` more.
-    pub(crate) fn check_room(&self, clusters: u64) -> Result<(), StoreError> {
+    pub(crate) fn check_room(&self, clusters: u64) -> Result<(), Error> {
         let fits = self.space.cost(clusters) <= self.space.available();
-        fits.then_some(()).ok_or(StoreError::NoSpace)
+        fits.then_some(()).ok_or(Error::NoSpace)
     }
 
     /// Fails unless there is room, as things stand, to reach `goal`.
-    pub(crate) fn check_goal(&self, window: &Arc<Window>, goal: &Goal) -> Result<(), StoreError> {
+    pub(crate) fn check_goal(&self, window: &Arc<Window>, goal: &Goal) -> Result<(), Error> {
         let version = self.editable(window)?;
         let new = self
             .wanted(&version, goal, 0)
@@ -70,7 +70,7 @@ impl Owner {
         window: &Arc<Window>,
         goal: &Goal,
         from: u64,
-    ) -> Result<Option<u64>, StoreError> {
+    ) -> Result<Option<u64>, Error> {
         let version = self.editable(window)?;
         let step: Vec<u64> = self.wanted(&version, goal, from).take(BATCH_CLUSTERS).collect();
         // Scattered clusters each need pages of their own as well.
@@ -83,7 +83,7 @@ impl Owner {
 
     /// Gives back one page's worth of what a failed growth left past the volume's end. Says whether
     /// there was any.
-    pub(crate) async fn trim(&mut self, window: &Arc<Window>) -> Result<bool, StoreError> {
+    pub(crate) async fn trim(&mut self, window: &Arc<Window>) -> Result<bool, Error> {
         let version = self.editable(window)?;
         let Some(first) = version.map.next_mapped(version.record.clusters.get()) else {
             return Ok(false);

@@ -11,7 +11,7 @@ use futures_lite::future::poll_once;
 
 use super::commit::Change;
 use super::{Job, Owner};
-use crate::error::StoreError;
+use crate::error::Error;
 use crate::format::Record;
 use crate::map::Entry;
 use crate::space::Margin;
@@ -65,7 +65,7 @@ impl Owner {
         change: &mut Change,
         window: &Arc<Window>,
         remap: Remap,
-    ) -> Result<(), StoreError> {
+    ) -> Result<(), Error> {
         let committed = self.writable(window)?;
         let keeps = committed.record.has(Record::THICK) || window.inflating.load(Ordering::Relaxed);
         match remap {
@@ -82,7 +82,7 @@ impl Owner {
         slot: usize,
         committed: &Version,
         clusters: Range<u64>,
-    ) -> Result<(), StoreError> {
+    ) -> Result<(), Error> {
         self.space.reserve_pages(change.pages(), Margin::Unmap)?;
         for index in clusters {
             if change.version(slot, committed).map.get(index).cluster().is_some() {

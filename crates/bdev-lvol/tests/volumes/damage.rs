@@ -1,7 +1,7 @@
 //! Metadata that is damaged, is from a newer release, or cannot be written.
 
 use bdev_core::{Disk, IoError, Op};
-use bdev_lvol::{Store, StoreError};
+use bdev_lvol::{Error, Store};
 use bdev_sim::Drive;
 use fastrand::Rng;
 
@@ -225,7 +225,7 @@ fn an_outage_while_a_store_opens_is_not_taken_for_damage() {
                 let drive = stocked(8).await;
                 drive.fail_after(Op::Read, read, outage);
                 let error = Store::open(&drive.disk("base")).await.unwrap_err();
-                assert!(matches!(error, StoreError::Io(cause) if cause == outage), "{error}");
+                assert!(matches!(error, Error::Io(cause) if cause == outage), "{error}");
                 assert_eq!(offline(&open(&drive).await), []);
             });
         }
@@ -279,7 +279,7 @@ fn a_failed_commit_changes_nothing_and_a_failed_superblock_stops_all_writes() {
         drive.fail_after(Op::Write, 2, IoError::TimedOut);
         volume.rename("retried").await.unwrap();
         (2..5).for_each(|skip| drive.fail_after(Op::Write, skip, IoError::TimedOut));
-        assert!(matches!(volume.rename("lost").await, Err(StoreError::Io(IoError::TimedOut))));
+        assert!(matches!(volume.rename("lost").await, Err(Error::Io(IoError::TimedOut))));
         assert_says(store.info().read_only.unwrap(), "its superblock could not be written");
         assert_eq!(write(&volume, 0, 1, 3).await, Err(IoError::ReadOnly));
         assert_eq!(read(&volume, 0, 1).await, [(1, 1)]);
@@ -307,7 +307,7 @@ fn a_snapshot_that_is_refused_leaves_its_volume_writable_in_place() {
         let drive = stocked(3).await;
         flip_page(&drive, reader::volume(&drive, "bad").pages[2]);
         let volume = open(&drive).await.volume("good").unwrap();
-        assert!(matches!(volume.snapshot("s").await, Err(StoreError::NoSpace)));
+        assert!(matches!(volume.snapshot("s").await, Err(Error::NoSpace)));
         assert_eq!(write(&volume, 0, 1, 3).await, Ok(()));
     });
 }

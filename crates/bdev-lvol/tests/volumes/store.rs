@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use bdev_core::{Disk, DiskOptions, Hook, Io, IoError, MallocDisk, Op};
-use bdev_lvol::{Store, StoreError, StoreOptions, Volume};
+use bdev_lvol::{Error, Store, StoreOptions, Volume};
 use bdev_sim::{Drive, DriveOptions};
 use futures_lite::future::block_on;
 use reactor_runtime::{Options, Placement, Reactor, Runtime};
@@ -219,7 +219,7 @@ fn a_full_store_has_warned_refuses_new_clusters_and_stays_usable() {
         }
         assert_eq!(warned, [80, 90, 95, 100]);
         assert_eq!(write(&volume, 20 * BLOCKS, 1, 2).await, Err(IoError::NoSpace));
-        assert!(matches!(store.create_thick("t", 1).await, Err(StoreError::NoSpace)));
+        assert!(matches!(store.create_thick("t", 1).await, Err(Error::NoSpace)));
         assert_eq!((write(&volume, 1, 1, 2).await, store.volumes().len()), (Ok(()), 1));
 
         // Once a snapshot has gone, its clusters are written in place again.
@@ -269,7 +269,7 @@ fn what_was_acknowledged_is_there_after_a_power_cut() {
         assert_eq!(after_cut().await.volumes()[0].info().size, 2 * CLUSTER);
 
         let disk = volume.disk().unwrap();
-        assert!(matches!(volume.resize(9 * CLUSTER).await, Err(StoreError::NoSpace)));
+        assert!(matches!(volume.resize(9 * CLUSTER).await, Err(Error::NoSpace)));
         volume.resize(3 * CLUSTER).await.unwrap();
         disk.grow(4 * BLOCKS).await.unwrap();
         assert_eq!((disk.info().blocks, disk.identity().uuid), (4 * BLOCKS, volume.uuid()));
@@ -351,7 +351,7 @@ fn bad_input_is_refused_with_its_cause() {
         assert_says(volume.delete().await.unwrap_err(), "\"v\" has been deleted");
         assert_says(volume.disk().unwrap_err(), "\"v\" has been deleted");
         store.close().await.unwrap();
-        assert!(matches!(snapshot.rename("t").await, Err(StoreError::Closed)));
+        assert!(matches!(snapshot.rename("t").await, Err(Error::Closed)));
         assert_eq!(Store::open(store.disk()).await.unwrap().volumes().len(), 2);
     });
 }

@@ -7,7 +7,7 @@ use bdev_core::{Disk, IoError};
 
 use super::Array;
 use super::members::check_fit;
-use crate::error::RaidError;
+use crate::error::Error;
 use crate::examine::{Contents, Label, inspect, read_page};
 use crate::format::{BITMAP_START, Standing, Superblock, bitmap};
 use crate::lock::WHOLE;
@@ -23,12 +23,12 @@ impl Array {
     /// Disks that are stale, damaged, newer or blank are left out and left alone, and
     /// [`Status::left_out`](crate::Status::left_out) says why. Nothing is written to any disk unless
     /// enough members are there.
-    pub async fn assemble(disks: &[Disk], options: &AssembleOptions) -> Result<Self, RaidError> {
+    pub async fn assemble(disks: &[Disk], options: &AssembleOptions) -> Result<Self, Error> {
         let (mut labels, mut left_out) = (Vec::new(), Vec::new());
         for disk in disks {
             match inspect(disk).await {
                 Ok(Contents::Member(label)) => labels.push((disk, label)),
-                Ok(_) => left_out.push(RaidError::unsuitable(disk, "has no array superblock")),
+                Ok(_) => left_out.push(Error::unsuitable(disk, "has no array superblock")),
                 Err(error) => left_out.push(error),
             }
         }
@@ -37,7 +37,7 @@ impl Array {
         });
         let Some(mut superblock) = newest(&labels)? else {
             let reason = "it cannot be assembled from no disks".into();
-            let nothing = RaidError::Invalid { array: String::new(), reason };
+            let nothing = Error::Invalid { array: String::new(), reason };
             return Err(left_out.into_iter().next().unwrap_or(nothing));
         };
 
@@ -51,7 +51,7 @@ impl Array {
                 Err(error) => left_out.push(error),
             }
         }
-        let left_out: Vec<String> = left_out.iter().map(RaidError::to_string).collect();
+        let left_out: Vec<String> = left_out.iter().map(Error::to_string).collect();
         check_enough(&superblock, &seats, &left_out, options)?;
         for reason in &left_out {
             tracing::warn!("array {:?} is assembled without a disk: {reason}", superblock.name);
@@ -81,16 +81,16 @@ impl Array {
 }
 
 /// The first of `labels`, if the others belong to its past.
-fn newest(labels: &[(&Disk, Label)]) -> Result<Option<Superblock>, RaidError> {
+fn newest(labels: &[(&Disk, Label)]) -> Result<Option<Superblock>, Error> {
     let Some((first, Label { superblock: newest, .. })) = labels.first() else { return Ok(None) };
     for (disk, Label { superblock, .. }) in labels {
         let (array, one, other) = (newest.name.clone(), first.name().into(), disk.name().into());
         if !superblock.is_same_array(newest) {
             let reason = format!("disks {one:?} and {other:?} are members of different arrays");
-            return Err(RaidError::Invalid { array, reason });
+            return Err(Error::Invalid { array, reason });
         }
         if superblock.contradicts(newest) {
-            return Err(RaidError::Diverged { array, one, other });
+            return Err(Error::Diverged { array, one, other });
         }
     }
     Ok(Some(newest.clone()))
@@ -102,7 +102,7 @@ fn check_current(
     seats: &[Seat],
     disk: &Disk,
     label: &Label,
-) -> Result<(), RaidError> {
+) -> Result<(), Error> {
     let slot = array.slots.get(label.slot).filter(|slot| slot.token == label.token());
     let reason = match slot.filter(|_| label.superblock.layout == array.layout) {
         None => "is stale: its slot has been given to another".into(),
@@ -116,7 +116,7 @@ fn check_current(
             None => return check_fit(disk, &array.layout, slot.rows),
         },
     };
-    Err(RaidError::unsuitable(disk, reason))
+    Err(Error::unsuitable(disk, reason))
 }
 
 fn check_enough(
@@ -124,16 +124,16 @@ fn check_enough(
     seats: &[Seat],
     left_out: &[String],
     options: &AssembleOptions,
-) -> Result<(), RaidError> {
+) -> Result<(), Error> {
     let in_sync = |&slot: &usize| superblock.slots[slot].standing == Standing::InSync;
     let (present, slots): (Vec<_>, Vec<_>) =
         (0..seats.len()).filter(in_sync).partition(|&slot| seats[slot].disk().is_some());
     let (array, needed) = (superblock.name.clone(), superblock.layout.data_columns());
     if present.len() < needed {
         let detail = left_out.iter().map(|reason| format!("; {reason}")).collect();
-        Err(RaidError::TooFew { array, needed, present: present.len(), detail })
+        Err(Error::TooFew { array, needed, present: present.len(), detail })
     } else if !slots.is_empty() && !options.degraded {
-        Err(RaidError::Incomplete { array, slots })
+        Err(Error::Incomplete { array, slots })
     } else {
         Ok(())
     }

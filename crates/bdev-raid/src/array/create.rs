@@ -8,7 +8,7 @@ use zerocopy::FromZeros;
 
 use super::Array;
 use super::members::{check_fit, rows_of};
-use crate::error::RaidError;
+use crate::error::Error;
 use crate::examine::{check_unused, inspect, zero};
 use crate::format::{MAX_NAME, Slot, Standing, Superblock};
 use crate::layout::Layout;
@@ -29,7 +29,7 @@ impl Array {
         name: &str,
         members: &[Disk],
         options: &CreateOptions,
-    ) -> Result<Self, RaidError> {
+    ) -> Result<Self, Error> {
         let superblock = plan(name, members, options)?;
         let layout = superblock.layout;
         let seats = members.iter().map(|disk| Seat::claim(disk, name));
@@ -59,8 +59,8 @@ impl Array {
     }
 }
 
-fn plan(name: &str, members: &[Disk], options: &CreateOptions) -> Result<Superblock, RaidError> {
-    let invalid = |reason: String| RaidError::Invalid { array: name.into(), reason };
+fn plan(name: &str, members: &[Disk], options: &CreateOptions) -> Result<Superblock, Error> {
+    let invalid = |reason: String| Error::Invalid { array: name.into(), reason };
     if name.is_empty() || name.len() > MAX_NAME || name.contains('\0') {
         return Err(invalid(format!("a name has 1 to {MAX_NAME} bytes, and none of them zero")));
     }
@@ -73,10 +73,10 @@ fn plan(name: &str, members: &[Disk], options: &CreateOptions) -> Result<Superbl
     let layout = Layout::plan(options, members.len(), block_size, smallest).map_err(invalid)?;
     for (index, disk) in members.iter().enumerate() {
         if members[..index].iter().any(|earlier| earlier.identity() == disk.identity()) {
-            return Err(RaidError::unsuitable(disk, "is given twice"));
+            return Err(Error::unsuitable(disk, "is given twice"));
         }
         if options.superblock && disk.info().read_only {
-            return Err(RaidError::unsuitable(disk, "is read-only"));
+            return Err(Error::unsuitable(disk, "is read-only"));
         }
         check_fit(disk, &layout, layout.strip.max(1))?;
     }
@@ -93,6 +93,6 @@ fn plan(name: &str, members: &[Disk], options: &CreateOptions) -> Result<Superbl
         generation: 0,
         floor: 0,
         extensions: Box::new(FromZeros::new_zeroed()),
-        slots: slots.collect::<Result<_, RaidError>>()?,
+        slots: slots.collect::<Result<_, Error>>()?,
     })
 }

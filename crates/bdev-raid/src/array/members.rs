@@ -9,7 +9,7 @@ use futures_lite::future::or;
 use reactor_runtime::time::sleep;
 use uuid::Uuid;
 
-use crate::error::RaidError;
+use crate::error::Error;
 use crate::examine::{Contents, Label, check_unused, inspect, zero};
 use crate::format::{Slot, Standing, Superblock};
 use crate::layout::Layout;
@@ -22,7 +22,7 @@ use crate::shared::{Seat, Shared, State};
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 /// Checks that `disk` can hold `rows` rows.
-pub(super) fn check_fit(disk: &Disk, layout: &Layout, rows: u64) -> Result<(), RaidError> {
+pub(super) fn check_fit(disk: &Disk, layout: &Layout, rows: u64) -> Result<(), Error> {
     let (info, needed) = (disk.info(), layout.data_offset + rows);
     let reason = if info.block_size != layout.block_size {
         format!("has blocks of {} bytes, and the array of {}", info.block_size, layout.block_size)
@@ -31,7 +31,7 @@ pub(super) fn check_fit(disk: &Disk, layout: &Layout, rows: u64) -> Result<(), R
     } else {
         return Ok(());
     };
-    Err(RaidError::unsuitable(disk, reason))
+    Err(Error::unsuitable(disk, reason))
 }
 
 /// The rows that each member gives, if they have `sizes` blocks.
@@ -46,7 +46,7 @@ fn slot_of(state: &State, disk: &Disk) -> Option<usize> {
     state.seats.iter().position(|seat| seat.disk().is_some_and(is_it))
 }
 
-pub(super) async fn add(port: &Rc<Port>, disk: &Disk, force: bool) -> Result<usize, RaidError> {
+pub(super) async fn add(port: &Rc<Port>, disk: &Disk, force: bool) -> Result<usize, Error> {
     let (shared, layout) = (&*port.shared, &port.shared.layout);
     shared.check_changeable()?;
     let (array, held) = {
@@ -57,12 +57,12 @@ pub(super) async fn add(port: &Rc<Port>, disk: &Disk, force: bool) -> Result<usi
     // A dropped member's slot is taken last, since that member may return.
     let is_dropped = |&slot: &usize| array.slots[slot].standing != Standing::Vacant;
     let Some(any_free) = (0..layout.members).filter(free).min_by_key(is_dropped) else {
-        return Err(RaidError::Full { array: shared.name.clone() });
+        return Err(Error::Full { array: shared.name.clone() });
     };
     let rows = array.slots[0].rows;
     check_fit(disk, layout, rows)?;
     if disk.info().read_only {
-        return Err(RaidError::unsuitable(disk, "is read-only"));
+        return Err(Error::unsuitable(disk, "is read-only"));
     }
     if let Some(slot) = held.filter(free) {
         release(shared, slot).await;
@@ -92,22 +92,20 @@ pub(super) async fn add(port: &Rc<Port>, disk: &Disk, force: bool) -> Result<usi
     drop(turn);
     port.store_changes().await.map_err(|cause| shared.error(cause))?;
     match shared.state().seats[slot].fault.clone() {
-        Some(fault) => {
-            Err(RaidError::unsuitable(disk, format!("was dropped as it joined: {fault}")))
-        }
+        Some(fault) => Err(Error::unsuitable(disk, format!("was dropped as it joined: {fault}"))),
         None => Ok(slot),
     }
 }
 
 /// What `disk` remembers of `array`. Anything that it holds besides is an error.
-async fn former_label(array: &Superblock, disk: &Disk) -> Result<Option<Label>, RaidError> {
+async fn former_label(array: &Superblock, disk: &Disk) -> Result<Option<Label>, Error> {
     match inspect(disk).await? {
         Contents::Member(label)
             if label.superblock.is_same_array(array) && label.superblock.layout == array.layout =>
         {
             if label.superblock.contradicts(array) {
                 let what = format!("changes to array {:?} that were made apart", array.name);
-                return Err(RaidError::Occupied { disk: disk.name().into(), what });
+                return Err(Error::Occupied { disk: disk.name().into(), what });
             }
             Ok(Some(label))
         }
@@ -127,14 +125,14 @@ fn missed_only_marks(array: &Superblock, label: &Label) -> bool {
         && (theirs.token, theirs.standing) == (ours.token, Standing::InSync)
 }
 
-pub(super) async fn remove(port: &Port, disk: &Disk) -> Result<(), RaidError> {
+pub(super) async fn remove(port: &Port, disk: &Disk) -> Result<(), Error> {
     let shared = &*port.shared;
     let Some(slot) = slot_of(&shared.state(), disk) else {
         return Err(shared.invalid(format!("disk {:?} is not a member", disk.name())));
     };
     let token = shared.state().superblock.slots[slot].token;
     if !shared.drop_member(slot, token, &"it was removed from the array") {
-        return Err(RaidError::Needed { array: shared.name.clone(), disk: disk.name().into() });
+        return Err(Error::Needed { array: shared.name.clone(), disk: disk.name().into() });
     }
     port.store_changes().await.map_err(|cause| shared.error(cause))?;
     release(shared, slot).await;
@@ -150,7 +148,7 @@ async fn release(shared: &Shared, slot: usize) {
 }
 
 /// Takes up the room that all members have gained. In a concatenation only the last can grow.
-pub(super) async fn grow(port: &Port) -> Result<(), RaidError> {
+pub(super) async fn grow(port: &Port) -> Result<(), Error> {
     let (shared, layout) = (&*port.shared, &port.shared.layout);
     let (old, sizes): (Vec<u64>, Vec<u64>) = {
         let state = shared.state();
@@ -270,7 +268,7 @@ async fn readmit(shared: &Arc<Shared>, slot: usize, token: Uuid, disk: &Disk) {
     }
 }
 
-fn is_outage<T>(outcome: &Result<T, RaidError>, member: &Disk) -> bool {
+fn is_outage<T>(outcome: &Result<T, Error>, member: &Disk) -> bool {
     use IoError::{Inaccessible, TimedOut};
-    matches!(outcome, Err(RaidError::Io { disk, cause: Inaccessible | TimedOut }) if disk == member.name())
+    matches!(outcome, Err(Error::Io { disk, cause: Inaccessible | TimedOut }) if disk == member.name())
 }

@@ -97,7 +97,7 @@ fn threads_that_write_the_same_blocks_during_a_rebuild_leave_the_members_alike()
         });
         block_on(async {
             array.remove(&first).await.unwrap();
-            array.add(&first, false).await.unwrap();
+            array.add(&first).await.unwrap();
             for writer in writers {
                 writer.await.unwrap();
             }

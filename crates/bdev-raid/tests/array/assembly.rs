@@ -103,7 +103,7 @@ fn halves_of_a_mirror_that_were_used_apart_are_not_merged() {
     let disk = other.cut([0])[0].disk("other");
     assert_says(one.add(&disk), "made apart");
     let array = one.array.clone();
-    one.sim.run(0, async move { array.add(&disk, true).await }).unwrap();
+    one.sim.run(0, async move { array.force_add(&disk).await }).unwrap();
     one.idle();
     one.remove(0).unwrap();
     one.assert_holds(0..4, 2);

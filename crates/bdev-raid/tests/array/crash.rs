@@ -155,8 +155,8 @@ impl Run {
                 new.disk("new")
             };
             // The failure that was planted may be met only now.
-            if array.add(&new, false).await.is_err() {
-                array.add(&new, false).await.unwrap();
+            if array.add(&new).await.is_err() {
+                array.add(&new).await.unwrap();
             }
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bdev_core::{Disk, DiskChannel, Io, IoError, Op};
 use bdev_raid::{
-    Array, AssembleOptions, CreateOptions, Level, RaidError, Scrub, ScrubStatus, SlotState,
+    Array, AssembleOptions, CreateOptions, Error, Level, Scrub, ScrubStatus, SlotState,
 };
 use bdev_sim::{Drive, DriveOptions, Sim};
 
@@ -89,7 +89,7 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    pub(crate) fn create(drives: Vec<Drive>, options: CreateOptions) -> Result<Self, RaidError> {
+    pub(crate) fn create(drives: Vec<Drive>, options: CreateOptions) -> Result<Self, Error> {
         Self::create_seeded(1, drives, options)
     }
 
@@ -97,7 +97,7 @@ impl Rig {
         seed: u64,
         drives: Vec<Drive>,
         options: CreateOptions,
-    ) -> Result<Self, RaidError> {
+    ) -> Result<Self, Error> {
         let (sim, disks) = (Sim::new(seed), disks(&drives));
         let members = disks.clone();
         let array = sim.run(0, async move { Array::create("a", &members, &options).await })?;
@@ -113,10 +113,7 @@ impl Rig {
         rig
     }
 
-    pub(crate) fn assemble(
-        drives: Vec<Drive>,
-        options: AssembleOptions,
-    ) -> Result<Self, RaidError> {
+    pub(crate) fn assemble(drives: Vec<Drive>, options: AssembleOptions) -> Result<Self, Error> {
         let (sim, disks) = (Sim::new(2), disks(&drives));
         let members = disks.clone();
         let array = sim.run(0, async move { Array::assemble(&members, &options).await })?;
@@ -124,7 +121,7 @@ impl Rig {
     }
 
     /// Assembles whatever `drives` allow.
-    pub(crate) fn salvage(drives: Vec<Drive>) -> Result<Self, RaidError> {
+    pub(crate) fn salvage(drives: Vec<Drive>) -> Result<Self, Error> {
         Self::assemble(drives, AssembleOptions::new().degraded(true))
     }
 
@@ -167,7 +164,7 @@ impl Rig {
         }
     }
 
-    pub(crate) fn try_idle(&self) -> Result<(), RaidError> {
+    pub(crate) fn try_idle(&self) -> Result<(), Error> {
         let array = self.array.clone();
         self.sim.run(1, async move { array.idle().await })
     }
@@ -177,19 +174,19 @@ impl Rig {
         self.try_idle().unwrap();
     }
 
-    pub(crate) fn add(&self, disk: &Disk) -> Result<usize, RaidError> {
+    pub(crate) fn add(&self, disk: &Disk) -> Result<usize, Error> {
         let (array, disk) = (self.array.clone(), disk.clone());
-        self.sim.run(1, async move { array.add(&disk, false).await })
+        self.sim.run(1, async move { array.add(&disk).await })
     }
 
     /// Adds a drive that has never been a member.
-    pub(crate) fn add_new(&mut self) -> Result<usize, RaidError> {
+    pub(crate) fn add_new(&mut self) -> Result<usize, Error> {
         self.drives.push(drive(ROWS, 0xee));
         self.disks.push(self.drives.last().unwrap().disk(&format!("d{}", self.disks.len())));
         self.add(self.disks.last().unwrap())
     }
 
-    pub(crate) fn remove(&self, index: usize) -> Result<(), RaidError> {
+    pub(crate) fn remove(&self, index: usize) -> Result<(), Error> {
         let (array, disk) = (self.array.clone(), self.disks[index].clone());
         self.sim.run(1, async move { array.remove(&disk).await })
     }
@@ -218,7 +215,7 @@ impl Rig {
 }
 
 #[track_caller]
-pub(crate) fn assert_says<T>(result: Result<T, RaidError>, words: &str) {
+pub(crate) fn assert_says<T>(result: Result<T, Error>, words: &str) {
     let message = result.err().expect("it is refused").to_string();
     assert!(message.contains(words), "{message:?} does not say {words:?}");
 }

@@ -1,7 +1,7 @@
 //! What the control plane knows of an array, online or not.
 
 use bdev_core::{Disk, DiskError};
-use millrace::raid::{Array, Health, Level, Pace, RaidError};
+use millrace::raid::{Array, Error as RaidError, Health, Level, Pace};
 use tokio::time::Instant;
 use uuid::Uuid;
 

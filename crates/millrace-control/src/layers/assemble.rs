@@ -1,7 +1,7 @@
 //! Bringing an array online, and taking back the members that return to it.
 
 use bdev_core::Disk;
-use millrace::raid::{Array, AssembleOptions, RaidError, SlotState};
+use millrace::raid::{Array, AssembleOptions, Error as RaidError, SlotState};
 use tokio::time::Instant;
 
 use super::jobs::{Hold, Jobs};
@@ -131,7 +131,7 @@ async fn readmit(control: &Control, array: &Array) {
         let disk = control.state().open_disk(&member).cloned();
         let Some(disk) = disk.filter(|_| is_new()) else { continue };
         let outcome = match check_slot_is_free(array, slot, &member) {
-            Ok(()) => array.add(&disk, false).await.map_err(|error| error.to_string()),
+            Ok(()) => array.add(&disk).await.map_err(|error| error.to_string()),
             Err(reason) => Err(reason),
         };
         let _turn = control.0.changing.lock().await;

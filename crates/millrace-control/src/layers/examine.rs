@@ -1,7 +1,7 @@
 //! Finding out what one disk holds. Nothing that is damaged or newer is written to.
 
 use bdev_core::Disk;
-use millrace::lvol::{Store, StoreError};
+use millrace::lvol::{Error as StoreError, Store};
 use millrace::raid::{self, Membership};
 use tokio::time::Instant;
 

@@ -149,7 +149,7 @@ impl ArrayEntry {
             for (stand_in, _) in members.iter().zip(&slots).filter(|(_, slot)| slot.is_none()) {
                 array.remove(stand_in).await?;
             }
-            Ok::<_, millrace::raid::RaidError>(array)
+            Ok::<_, millrace::raid::Error>(array)
         });
         let array = formed.await??;
         recipe.is_trusted = true;

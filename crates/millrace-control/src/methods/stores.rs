@@ -1,7 +1,7 @@
 //! Volume stores. Each describes itself on its disk, so all that is saved is that disk's mark.
 
 use bdev_core::DiskError;
-use millrace::lvol::{Store, StoreError, StoreOptions};
+use millrace::lvol::{Error as StoreError, Store, StoreOptions};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -71,7 +71,7 @@ impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
         use StoreError as E;
         let kind = match &error {
-            E::Exists { .. } => Kind::EXISTS,
+            E::Exists { .. } | E::Occupied { .. } => Kind::EXISTS,
             E::NoSpace => Kind::NO_SPACE,
             E::ReadOnly(_) | E::Disk(DiskError::Claimed { .. }) => Kind::NOT_PERMITTED,
             E::Deleted { .. } | E::Offline { .. } | E::Closed | E::Disk(_) => Kind::NO_DEVICE,
@@ -148,7 +148,7 @@ async fn create(mut call: Call) -> Result<Value, Error> {
     // The mark comes first, so that no kill leaves a store that a restart would not find.
     let was_marked = call.control.state().is_marked(base);
     call.save([mark(base, true)]).await?;
-    let (own, own_name) = (disk.clone(), name.clone());
+    let (own, own_name, options) = (disk.clone(), name.clone(), options.force(force));
     let make = move || async move { Store::create(&own, &own_name, &options).await };
     let made = call.control.on_reactor_near(disk.info().numa_node, make);
     let store = match call.lasting("making the store", made).await?? {

@@ -229,7 +229,7 @@ impl Address {
         }
     }
 
-    fn spec(&self) -> Result<ListenerSpec, millrace::ParseError> {
+    fn spec(&self) -> Result<ListenerSpec, millrace::ParseSpecError> {
         let Self { host, port, .. } = self;
         if host.contains(':') {
             format!("tcp://[{host}]:{port}")

@@ -40,7 +40,7 @@ async fn set_config(mut call: Call) -> Result<Value, Error> {
     call.params.only("dup_host_policy", "allow")?;
     let algorithms = keyring::read_algorithms(&mut call.params)?;
     let target = call.control.target().clone();
-    keep(call).await.inspect(|_| target.set_algorithms(&algorithms))
+    keep(call).await.inspect(|_| target.set_auth_algorithms(&algorithms))
 }
 
 async fn set_max_subsystems(mut call: Call) -> Result<Value, Error> {

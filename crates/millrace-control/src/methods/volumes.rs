@@ -2,7 +2,7 @@
 
 mod describe;
 
-use millrace::lvol::{Store, StoreError, Volume};
+use millrace::lvol::{Error as StoreError, Store, Volume};
 use serde_json::{Value, json};
 
 pub(super) use self::describe::Census;

@@ -60,7 +60,7 @@ impl Status {
                 in_use: usage.in_use,
                 waiters: usage.waiters,
             }),
-            connections: control.target().connections(),
+            connections: control.target().connection_count(),
             disks: control.disks().iter().map(disk).collect(),
             arrays: super::layers::arrays(control),
             stores: super::layers::stores(control),

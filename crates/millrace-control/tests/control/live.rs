@@ -67,7 +67,7 @@ async fn removing_a_host_whose_write_is_stuck_is_not_reported_as_done() {
     target.serve(ONE, "Null0", "127.0.0.1").await;
     target.ok("nvmf_subsystem_remove_ns", json!({"nqn": ONE, "nsid": 1})).await;
     let subsystem = target.0.target().subsystem(ONE).unwrap();
-    subsystem.add_namespace(&Disk::new("gated", gate.clone()).unwrap(), None).unwrap();
+    subsystem.add_namespace(&Disk::new("gated", gate.clone()).unwrap()).unwrap();
     target.ok("nvmf_subsystem_add_host", json!({"nqn": ONE, "host": HOST})).await;
     target.ok("nvmf_subsystem_allow_any_host", json!({"nqn": ONE, "allow_any_host": false})).await;
     let disk = target.connect(ONE).await.unwrap();
@@ -78,7 +78,7 @@ async fn removing_a_host_whose_write_is_stuck_is_not_reported_as_done() {
     let removal = json!({"nqn": ONE, "host": HOST, "timeout_ms": 20});
     assert!(target.refusal("nvmf_subsystem_remove_host", removal).await.contains("yet to finish"));
     gate.release();
-    eventually(async || subsystem.controllers() == 0).await;
+    eventually(async || subsystem.controller_count() == 0).await;
 }
 
 #[tokio::test]

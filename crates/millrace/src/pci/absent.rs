@@ -1,11 +1,11 @@
 //! What stands for the PCI bus in a build without it.
 
-use crate::error::{ParseError, refuse};
+use crate::error::{ParseSpecError, refuse};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Address {}
 
-pub(crate) fn parse(_: &str) -> Result<Address, ParseError> {
+pub(crate) fn parse(_: &str) -> Result<Address, ParseSpecError> {
     refuse!("the PCIe driver is not in this build; enable the feature \"pcie\" of millrace")
 }
 

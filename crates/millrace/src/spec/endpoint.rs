@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use nvme_spec::Fabric;
 
-use crate::error::{ParseError, refuse};
+use crate::error::{ParseSpecError, refuse};
 
 /// The port that IANA assigns to NVMe over Fabrics.
 const DEFAULT_PORT: u16 = 4420;
@@ -31,7 +31,7 @@ fn is_ipv6(host: &str) -> bool {
 }
 
 impl Endpoint {
-    pub(super) fn parse(text: &str) -> Result<Self, ParseError> {
+    pub(super) fn parse(text: &str) -> Result<Self, ParseSpecError> {
         if let Some(rest) = text.strip_prefix('[') {
             let Some((host, rest)) = rest.split_once(']') else {
                 refuse!("the address {text:?} has no closing ]; write one such as [::1]:4420");
@@ -53,7 +53,7 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn new(host: &str, port: Option<&str>) -> Result<Self, ParseError> {
+    pub(super) fn new(host: &str, port: Option<&str>) -> Result<Self, ParseSpecError> {
         let is_name = host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
         // The resolver would read `10.0.1` as 10.0.0.1, and `010.0.0.1` as octal.
         let is_numeric = host.chars().all(|c| c.is_ascii_digit() || c == '.');
@@ -105,7 +105,7 @@ impl fmt::Display for Endpoint {
 pub struct ListenerSpec(Endpoint, Fabric);
 
 /// The transport called `name`, if there is one. It is an error if this build lacks it.
-pub(super) fn fabric(name: &str) -> Result<Option<Fabric>, ParseError> {
+pub(super) fn fabric(name: &str) -> Result<Option<Fabric>, ParseSpecError> {
     match Fabric::named(name) {
         Some(Fabric::Rdma) if !cfg!(feature = "rdma") => refuse!("{}", Fabric::RDMA_NOT_BUILT),
         found => Ok(found),
@@ -126,9 +126,9 @@ impl ListenerSpec {
 }
 
 impl FromStr for ListenerSpec {
-    type Err = ParseError;
+    type Err = ParseSpecError;
 
-    fn from_str(text: &str) -> Result<Self, ParseError> {
+    fn from_str(text: &str) -> Result<Self, ParseSpecError> {
         let Some((scheme, rest)) = text.split_once("://") else {
             refuse!("the transport is missing; write a listener as tcp://HOST:PORT");
         };

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::percent::unescape;
 use super::size::parse_size;
 use super::{Source, rbd};
-use crate::error::{ParseError, refuse};
+use crate::error::{ParseSpecError, refuse};
 
 /// The one above it means every namespace.
 const MAX_NSID: u32 = u32::MAX - 1;
@@ -66,7 +66,7 @@ fn as_listed(name: &str) -> &str {
 }
 
 impl Options {
-    pub(super) fn parse(pairs: &[Pair<'_>], source: &Source) -> Result<Self, ParseError> {
+    pub(super) fn parse(pairs: &[Pair<'_>], source: &Source) -> Result<Self, ParseSpecError> {
         let (what, own) = match source {
             Source::Malloc(_) => ("a RAM disk", MEMORY),
             Source::Null(_) => ("a null disk", MEMORY),
@@ -104,7 +104,7 @@ impl Options {
         sockets.busy_poll(self.adq || priority != 0)
     }
 
-    fn set(&mut self, name: &str, value: Option<&str>) -> Result<(), ParseError> {
+    fn set(&mut self, name: &str, value: Option<&str>) -> Result<(), ParseSpecError> {
         match (name, value) {
             ("read_only", _) => self.read_only = flag(name, value)?,
             ("shared", _) => self.shared = flag(name, value)?,
@@ -158,7 +158,7 @@ impl Options {
     }
 }
 
-fn flag(name: &str, value: Option<&str>) -> Result<bool, ParseError> {
+fn flag(name: &str, value: Option<&str>) -> Result<bool, ParseSpecError> {
     match value {
         None | Some("true" | "1") => Ok(true),
         Some("false" | "0") => Ok(false),
@@ -166,7 +166,7 @@ fn flag(name: &str, value: Option<&str>) -> Result<bool, ParseError> {
     }
 }
 
-fn identifier(name: &str, text: &str) -> Result<Uuid, ParseError> {
+fn identifier(name: &str, text: &str) -> Result<Uuid, ParseSpecError> {
     match Uuid::try_parse(text) {
         Ok(id) if id.is_nil() => {
             refuse!("hosts take a {name} of all zeroes as none; make one with uuidgen")

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::error::{ParseError, refuse};
+use crate::error::{ParseSpecError, refuse};
 
 pub(super) fn escape(text: &str) -> String {
     text.chars().fold(String::new(), |mut escaped, own| {
@@ -15,7 +15,7 @@ pub(super) fn escape(text: &str) -> String {
     })
 }
 
-pub(super) fn unescape(text: &str) -> Result<String, ParseError> {
+pub(super) fn unescape(text: &str) -> Result<String, ParseSpecError> {
     let mut pieces = text.split('%');
     let mut bytes = Vec::from(pieces.next().unwrap_or_default());
     for piece in pieces {

@@ -4,14 +4,14 @@ use bdev_rbd::{Address, Cluster, check_setting, is_secret};
 
 use super::percent::{escape, unescape};
 use super::{DiskSpec, Source};
-use crate::error::{ParseError, refuse};
+use crate::error::{ParseSpecError, refuse};
 
 const FORM: &str = "rbd://POOL/IMAGE or rbd://POOL/NAMESPACE/IMAGE";
 /// What the name of one of Ceph's own options follows.
 pub(super) const SETTING: &str = "ceph.";
 
 /// `rest` is what follows `rbd:`.
-pub(super) fn parse(rest: &str) -> Result<Address, ParseError> {
+pub(super) fn parse(rest: &str) -> Result<Address, ParseSpecError> {
     let Some(path) = rest.strip_prefix("//") else { refuse!("the // is missing; write {FORM}") };
     let (pool, namespace, image) = match Vec::from_iter(path.split('/'))[..] {
         [pool, image] => (pool, "", image),
@@ -29,7 +29,7 @@ pub(super) fn parse(rest: &str) -> Result<Address, ParseError> {
 }
 
 /// Reads one of the options that say how to reach the cluster.
-pub(super) fn set(cluster: &mut Cluster, name: &str, value: &str) -> Result<(), ParseError> {
+pub(super) fn set(cluster: &mut Cluster, name: &str, value: &str) -> Result<(), ParseSpecError> {
     let value = unescape(value)?;
     match name {
         "user" => cluster.user = Some(value.strip_prefix("client.").unwrap_or(&value).into()),
@@ -41,7 +41,7 @@ pub(super) fn set(cluster: &mut Cluster, name: &str, value: &str) -> Result<(), 
         },
         _ => {
             let name = name.strip_prefix(SETTING).unwrap_or(name);
-            cluster.settings.push(check_setting(name, &value).map_err(ParseError)?);
+            cluster.settings.push(check_setting(name, &value).map_err(ParseSpecError)?);
         }
     }
     Ok(())

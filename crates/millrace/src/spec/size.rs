@@ -1,13 +1,13 @@
 //! Sizes: `4096`, `4k`, `4KiB`, `1.5G`.
 
-use crate::error::{ParseError, refuse};
+use crate::error::{ParseSpecError, refuse};
 
 const PREFIXES: [&str; 6] = ["k", "m", "g", "t", "p", "e"];
 /// With more, a fraction of an exbibyte could overflow 128 bits.
 const MAX_DECIMALS: usize = 18;
 
 /// A number of bytes. Units are powers of 1,024, in either case.
-pub fn parse_size(text: &str) -> Result<u64, ParseError> {
+pub fn parse_size(text: &str) -> Result<u64, ParseSpecError> {
     let unit_at = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
     let (number, unit) = text.split_at(unit_at);
     let (whole, decimals) = number.split_once('.').unwrap_or((number, "0"));

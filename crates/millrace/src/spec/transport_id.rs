@@ -3,7 +3,7 @@
 use super::Source;
 use super::endpoint::{Endpoint, Family, fabric};
 use super::options::Pair;
-use crate::error::{ParseError, refuse};
+use crate::error::{ParseSpecError, refuse};
 use crate::pci;
 
 const KEYS: [&str; 8] =
@@ -19,7 +19,10 @@ pub(super) fn is_one(text: &str) -> bool {
 }
 
 /// Keys that are options in our own spelling are added to `options`.
-pub(super) fn parse<'a>(text: &'a str, options: &mut Vec<Pair<'a>>) -> Result<Source, ParseError> {
+pub(super) fn parse<'a>(
+    text: &'a str,
+    options: &mut Vec<Pair<'a>>,
+) -> Result<Source, ParseSpecError> {
     let mut values = [None; KEYS.len()];
     for word in text.split_whitespace() {
         let Some((key, value)) = split(word) else {

@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::raw::{assert_all_succeed, list, read, request, terms, write};
 use crate::rig::{Rig, pattern, roce_with, shared, unshared};
+use nvmf_target::NamespaceOptions;
 
 #[test]
 fn identify_offers_keyed_sgls_of_sixteen_descriptors() {
@@ -74,7 +75,7 @@ fn a_command_within_the_depth_waits_even_if_it_comes_before_our_send_has_complet
         assert!(answered > 7, "only {answered} were answered");
         rig.sim.hold(Hold::Completions, false);
         assert_all_succeed(&host.io.exchange(), 7);
-        assert_eq!(rig.target.connections(), 2);
+        assert_eq!(rig.target.connection_count(), 2);
     }
 }
 
@@ -95,7 +96,9 @@ fn a_batch_is_one_post_with_one_signal_and_allocates_nothing() {
     for options in [shared(), unshared()] {
         let rig = Rig::with(Profile::roce(), &options);
         let host = rig.host("one", 128);
-        rig.subsystem.add_namespace(&crate::rig::null_disk(), Some(2)).unwrap();
+        rig.subsystem
+            .add_namespace_with(&crate::rig::null_disk(), &NamespaceOptions::new().nsid(2))
+            .unwrap();
         let null = Command { nsid: 2.into(), ..read(0, 4096) };
         let (mut allocations, mut before) = (0, rig.sim.tally());
         for round in 0..20 {

@@ -40,7 +40,7 @@ fn wrong_private_data_is_rejected_with_its_status() {
     for (terms, status) in cases {
         assert_eq!(rejection(&rig, terms), status);
     }
-    assert_eq!(rig.target.connections(), 0);
+    assert_eq!(rig.target.connection_count(), 0);
     rig.host("good", 8).io.assert_works();
 }
 
@@ -125,7 +125,7 @@ fn a_fault_in_a_key_or_a_capsule_ends_that_connection_alone() {
             fault(&host.io);
             assert_eq!(host.io.exchange(), [], "fault {index}");
             rig.pass(Duration::from_secs(1));
-            assert_eq!(rig.target.connections(), 3, "fault {index}");
+            assert_eq!(rig.target.connection_count(), 3, "fault {index}");
             assert_eq!(rig.ended("protocol_error"), index as u64 + 1, "fault {index}");
             assert_eq!(rig.sim.census().shared_receives, receives);
             assert!(rig.gate.take_seen().iter().all(|(op, ..)| *op == bdev_core::Op::Read));
@@ -177,7 +177,7 @@ fn a_connection_that_never_sends_connect_is_closed() {
     let rig = Rig::new();
     let _silent = rig.dial(terms(request(0, 32)), 1).unwrap();
     rig.pass(Duration::from_secs(11));
-    assert_eq!((rig.ended("connect_timeout"), rig.target.connections()), (1, 0));
+    assert_eq!((rig.ended("connect_timeout"), rig.target.connection_count()), (1, 0));
 }
 
 #[test]

@@ -64,7 +64,7 @@ fn a_connect_that_the_device_has_overlooked_is_brought_to_light() {
         let rig = Rig::with(profile.clone(), &options);
         let (_controller, disk) = rig.attach(MemoryKeys::Automatic);
         rig.finish(verify(disk, 1, 2));
-        assert_eq!((rig.target.connections(), rig.ended("connect_timeout")), (2, 0));
+        assert_eq!((rig.target.connection_count(), rig.ended("connect_timeout")), (2, 0));
     }
 }
 
@@ -193,7 +193,7 @@ fn a_device_that_is_removed_under_load_is_let_go_and_used_again_when_it_returns(
         rig.sim.remove_device(IP);
         (0..7).for_each(|_| rig.pass(Duration::from_secs(1)));
         let census = rig.sim.census();
-        assert_eq!((census.domains, census.qps, rig.target.connections()), (0, 0, 0));
+        assert_eq!((census.domains, census.qps, rig.target.connection_count()), (0, 0, 0));
         rig.sim.add_device(IP, Profile::roce());
     });
 }
@@ -209,7 +209,7 @@ fn a_host_that_dies_under_load_leaves_nothing_behind() {
     rig.kill_host();
     drop(controller);
     rig.settle();
-    assert_eq!((rig.target.connections(), rig.sim.census().shared_receives), (0, 512));
+    assert_eq!((rig.target.connection_count(), rig.sim.census().shared_receives), (0, 512));
     rig.finish(verify(rig.attach(MemoryKeys::Windows).1, 2, 2));
 }
 
@@ -220,7 +220,7 @@ fn reactors_sleep_when_idle_and_completions_wake_them() {
     let runtime = Runtime::start(&Placement::Unpinned(1), &Options::new()).unwrap();
     let (handle, target) = (&runtime.reactors()[0], nvmf_target::Target::new(runtime.reactors()));
     let subsystem = target.add_subsystem(NQN, &Default::default()).unwrap();
-    subsystem.add_namespace(&crate::rig::null_disk(), None).unwrap();
+    subsystem.add_namespace(&crate::rig::null_disk()).unwrap();
     subsystem.allow_any_host(true);
     let (verbs, own) = (sim.clone(), target.clone());
     let listen = move || async move { listen_on(verbs, &own, ADDRESS, &shared()) };

@@ -71,7 +71,7 @@ impl Rig {
         let ram = Disk::new("ram", MallocDisk::new(BLOCK as u32, BLOCKS).unwrap()).unwrap();
         let gate = Gate::new(ram, |_| ());
         let subsystem = target.add_subsystem(NQN, &SubsystemOptions::new()).unwrap();
-        subsystem.add_namespace(&Disk::new("gated", gate.clone()).unwrap(), None).unwrap();
+        subsystem.add_namespace(&Disk::new("gated", gate.clone()).unwrap()).unwrap();
         subsystem.allow_any_host(true);
         subsystem.add_listener(&listener).unwrap();
         Self { sim, clock, reactors: all.into(), pool, target, subsystem, listener, gate }

@@ -42,7 +42,7 @@ fn a_queue_pair_is_destroyed_after_all_that_the_device_delivers_in_any_order() {
                 }
                 rig.settle();
             }
-            assert_eq!(rig.target.connections(), 2, "{order:?}");
+            assert_eq!(rig.target.connection_count(), 2, "{order:?}");
             assert_eq!(rig.sim.tally().hasty_destroys, 0, "{order:?}");
             let after = rig.sim.census();
             assert_eq!(
@@ -60,9 +60,9 @@ fn a_device_that_never_reports_the_last_receive_only_delays_the_end() {
     let rig = Rig::with(roce_with(|profile| profile.reports_last_receive = false), &shared());
     drop(rig.host("leaving", 8));
     rig.settle();
-    assert_eq!(rig.target.connections(), 2);
+    assert_eq!(rig.target.connection_count(), 2);
     rig.pass(Duration::from_millis(200));
-    assert_eq!((rig.target.connections(), rig.sim.census().shared_receives), (0, 512));
+    assert_eq!((rig.target.connection_count(), rig.sim.census().shared_receives), (0, 512));
 }
 
 #[test]

@@ -67,9 +67,7 @@ fn the_drive_does_dma_on_the_very_bytes_that_the_socket_moves() {
         let drive = nvme_pcie::internal::attach_function(function, &Options::new()).await.unwrap();
         let subsystem = serving.add_subsystem(NQN, &SubsystemOptions::new()).unwrap();
         subsystem.allow_any_host(true);
-        subsystem
-            .add_namespace(&Disk::new("ssd", drive.namespace(1).unwrap()).unwrap(), None)
-            .unwrap();
+        subsystem.add_namespace(&Disk::new("ssd", drive.namespace(1).unwrap()).unwrap()).unwrap();
         let any_port = "127.0.0.1:0".parse().unwrap();
         let listener = crate::listen(&serving, any_port, &ListenOptions::new()).unwrap();
         subsystem.add_listener(&listener).unwrap();

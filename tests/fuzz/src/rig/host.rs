@@ -74,7 +74,7 @@ impl Visit<'_> {
         let read_again = || channels.iter().take(1).for_each(|channel| _ = self.read(channel, 1));
 
         if meets_changes {
-            self.server.subsystem.add_namespace(&null_disk(), None).unwrap();
+            self.server.subsystem.add_namespace(&null_disk()).unwrap();
             self.server.set_ana(self.stage, AnaState::NonOptimized);
             read_again();
             let controller = controller.clone();

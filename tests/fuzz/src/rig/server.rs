@@ -53,7 +53,7 @@ impl Server {
     pub(crate) fn new(stage: &Stage, listen: impl FnOnce(&Target) -> Option<Listener>) -> Rc<Self> {
         let target = Target::new(&[stage.reactor.handle()]);
         // The other groups would wait for helper threads.
-        target.set_algorithms(&Algorithms::new().groups(&[Group::Null]));
+        target.set_auth_algorithms(&Algorithms::new().groups(&[Group::Null]));
         let limits = Limits { transfer: MAX_TRANSFER, in_capsule_len: 16 * KIB, ..Limits::MOST };
         let port =
             Port { transport: TransportType::TCP, address: ADDRESS, advertised: None, limits };
@@ -76,7 +76,7 @@ impl Server {
         };
         let plain = NamespaceOptions::new;
         let ram = add(&subsystem, gated(memory(), |info| info.volatile_cache = true), plain());
-        subsystem.add_namespace(&null_disk(), None).unwrap();
+        subsystem.add_namespace(&null_disk()).unwrap();
         let read_only = add(&subsystem, gated(null(), |info| info.read_only = true), plain());
         let hidden = add(&subsystem, gated(null(), |_| ()), plain().hidden(true));
         let secret = add(&guarded, gated(memory(), |_| ()), plain());
@@ -116,7 +116,9 @@ impl Server {
             3 => self.ram.fail_next(
                 [IoError::Os(5), IoError::Os(28), IoError::TimedOut][usize::from(value % 3)],
             ),
-            4 => _ = subsystem.add_namespace(&null_disk(), Some(nsid)),
+            4 => {
+                _ = subsystem.add_namespace_with(&null_disk(), &NamespaceOptions::new().nsid(nsid))
+            }
             5 => stage.start(async move { subsystem.remove_namespace(nsid).await }),
             6 => stage.start(async move { subsystem.set_ana_group(nsid, value.into()).await }),
             8 => stage.reactor.enter(|| self.take_the_pool()),
@@ -158,8 +160,8 @@ impl Server {
     /// Call it when every host has hung up.
     pub(crate) fn check(&self, stage: &Stage) {
         self.release(stage);
-        stage.until(|| true, || self.target.connections() == 0);
-        assert_eq!((self.subsystem.controllers(), self.guarded.controllers()), (0, 0));
+        stage.until(|| true, || self.target.connection_count() == 0);
+        assert_eq!((self.subsystem.controller_count(), self.guarded.controller_count()), (0, 0));
 
         let changed = |gate: &Gate| {
             gate.take_seen().iter().any(|(op, ..)| ![Op::Read, Op::Compare, Op::Flush].contains(op))
@@ -174,6 +176,6 @@ impl Server {
             .admin(stage, Connect { host: "nqn.2026-12.com.example:bystander", ..Connect::ADMIN });
         bystander.succeed(stage, Cmd::identify(1, 0));
         drop(bystander);
-        stage.until(|| true, || self.target.connections() == 0);
+        stage.until(|| true, || self.target.connection_count() == 0);
     }
 }

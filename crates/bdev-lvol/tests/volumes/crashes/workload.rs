@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bdev_core::{DiskChannel, Io, IoError, Op, Ticket};
-use bdev_lvol::{Store, StoreError, Volume};
+use bdev_lvol::{Error, Store, Volume};
 use bdev_sim::{Drive, DriveOptions};
 use fastrand::Rng;
 use reactor_runtime::time::sleep;
@@ -70,11 +70,11 @@ impl Workload {
         result.is_ok()
     }
 
-    fn changed<T>(&self, result: Result<T, StoreError>) -> Option<T> {
+    fn changed<T>(&self, result: Result<T, Error>) -> Option<T> {
         match result {
             Ok(value) => Some(value),
-            Err(StoreError::NoSpace) => None,
-            Err(StoreError::Io(_)) if self.faulty => None,
+            Err(Error::NoSpace) => None,
+            Err(Error::Io(_)) if self.faulty => None,
             Err(error) => panic!("{error}"),
         }
     }
@@ -179,7 +179,7 @@ impl Workload {
         self.finished.set(true);
     }
 
-    fn add(&self, id: u64, made: Result<Volume, StoreError>) {
+    fn add(&self, id: u64, made: Result<Volume, Error>) {
         if let Some(volume) = self.changed(made) {
             self.with(id, |volume| volume.certain = true);
             self.volumes.borrow_mut().insert(id, volume);

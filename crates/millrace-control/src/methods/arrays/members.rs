@@ -66,7 +66,8 @@ async fn admit(call: &Call, name: &str, member: &str, force: bool) -> Result<(),
     // The mark comes first, so that no kill leaves a member that a restart would not find.
     let was_marked = call.control.state().is_marked(member);
     call.save([mark(member, has_superblock)]).await?;
-    let slot = match call.lasting("adding the member", array.add(&disk, force)).await? {
+    let add = async { if force { array.force_add(&disk).await } else { array.add(&disk).await } };
+    let slot = match call.lasting("adding the member", add).await? {
         Ok(slot) => slot,
         Err(error) => return call.save([mark(member, was_marked)]).await.and(Err(error.into())),
     };
