@@ -68,9 +68,7 @@ impl Scanner<'_> {
             let event = AsyncEvent::from_bits(reply.completion.dw0.get());
             // Reading an event's log also lets the controller report that kind again.
             if event.log() == LogId::CHANGED_NAMESPACES {
-                let log = self.admin.log(event.log(), 0, DATA_LEN).await.unwrap_or_default();
-                let list = NamespaceList::read_from_bytes(&log).unwrap_or_default();
-                let mut changed: Vec<u32> = list.iter().map(|nsid| nsid.0).collect();
+                let mut changed = self.changed_namespaces().await;
                 self.shared.update(|state| {
                     if changed.first().is_none_or(|&nsid| nsid == Nsid::BROADCAST.0) {
                         changed = state.catalogue.keys().copied().collect();
@@ -104,6 +102,23 @@ impl Scanner<'_> {
             }
         }
         Ok(())
+    }
+
+    /// None, if the controller cannot say which.
+    async fn changed_namespaces(&self) -> Vec<u32> {
+        let log = LogId::CHANGED_NAMESPACES;
+        let read = Command::get_log_page(log, Nsid::NONE, 0, DATA_LEN as u32 / 4 - 1);
+        match self.admin.exchange(read, vec![0; DATA_LEN]).await {
+            Ok(reply) if reply.completion.status().is_success() => {
+                let list = NamespaceList::read_from_bytes(&reply.data).unwrap_or_default();
+                list.iter().map(|nsid| nsid.0).collect()
+            }
+            // Even a reading that fails may empty the log, so another is only to allow notices again.
+            _ => {
+                let _ = self.admin.log(log, 0, DATA_LEN).await;
+                Vec::new()
+            }
+        }
     }
 
     async fn report(&self, event: AsyncEvent) {

@@ -136,6 +136,8 @@ pub(super) struct Target {
     pub(super) crash_on_io_queues: bool,
     /// Namespace 1 changes again whenever the host has read of its last change.
     pub(super) restless: bool,
+    /// The next reading of the changed namespaces empties the list and fails. Then this one changes.
+    pub(super) spoil_changed_list: Option<u32>,
     pub(super) never_ready: bool,
     pub(super) ignore_keep_alive: bool,
     /// I/O commands go to `held` with their capsule's data, and are not acted on.

@@ -81,6 +81,17 @@ fn a_disk_grows_with_its_namespace() {
 }
 
 #[test]
+fn a_change_is_seen_though_the_list_that_named_it_was_lost() {
+    let mut rig = Rig::new();
+    let disk = rig.disk();
+    first(&mut rig.target).id.nsze.set(2 * BLOCKS);
+    rig.target.spoil_changed_list = Some(2);
+    rig.target.announce(1);
+    rig.pass(seconds(1));
+    assert_eq!((disk.info().blocks, rig.target.spoil_changed_list), (2 * BLOCKS, None));
+}
+
+#[test]
 fn the_list_follows_one_notice_after_another() {
     let mut rig = Rig::new();
     let controller = rig.connect().unwrap();

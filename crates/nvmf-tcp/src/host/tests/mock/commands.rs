@@ -123,6 +123,7 @@ impl Target {
                 peer.send_raw(&peer.c2h(cid, 0, &data, flags::LAST_PDU));
             }
             Ok(_) => {}
+            Err(Status::TRANSIENT_TRANSPORT_ERROR) => status = Status::TRANSIENT_TRANSPORT_ERROR,
             Err(failure) => status = failure.with_dnr(),
         }
         peer.respond(Completion::new(cid, status).with_result(result));
@@ -179,6 +180,10 @@ impl Target {
         if command.log_id() == LogId::CHANGED_NAMESPACES {
             let list = NamespaceList::new(self.changed.drain(..).map(Nsid));
             self.changed.extend(self.restless.then_some(1));
+            if let Some(next) = self.spoil_changed_list.take() {
+                self.changed.push(next);
+                return Err(Status::TRANSIENT_TRANSPORT_ERROR);
+            }
             return Ok(list.as_bytes().into());
         }
         if command.log_id() == LogId::ANA {
