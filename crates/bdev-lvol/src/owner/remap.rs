@@ -21,6 +21,7 @@ use crate::view::{Version, Window};
 pub(super) const BATCH_CLUSTERS: usize = 64;
 const BATCH_REQUESTS: usize = 512;
 
+#[derive(Clone)]
 pub(crate) enum Remap {
     /// Make this cluster of the volume writable in place.
     Claim(u64),
@@ -41,14 +42,22 @@ impl Owner {
         first: Request,
         inbox: &mut mpsc::UnboundedReceiver<Job>,
     ) -> Option<Job> {
-        let (mut change, mut replies) = (Change::default(), Vec::new());
+        let (mut change, mut replies, mut releases) = (Change::default(), Vec::new(), false);
         let mut next = Some(Job::Remap(first));
         while let Some(Job::Remap(Request { window, remap, reply })) =
             next.take_if(|job| matches!(job, Job::Remap(_)))
         {
             self.make_room(1 + change.pages()).await;
-            match self.plan(&mut change, &window, remap) {
-                Ok(()) => replies.push(reply),
+            match self.plan(&mut change, &window, remap.clone()) {
+                Ok(()) => {
+                    releases |= matches!(remap, Remap::Release(_));
+                    replies.push(reply);
+                }
+                // What this commit frees can be had only by the next.
+                Err(Error::NoSpace) if releases => {
+                    next = Some(Job::Remap(Request { window, remap, reply }));
+                    break;
+                }
                 Err(error) => _ = reply.send(Err(error.status())),
             }
             if change.clusters.len() < BATCH_CLUSTERS && replies.len() < BATCH_REQUESTS {

@@ -109,7 +109,7 @@ fn one_allocating_write_survives_a_kill_time_after_time() {
 
 #[test]
 fn unmapping_and_allocating_race_for_the_same_clusters() {
-    for seed in 0..5 {
+    for seed in 0..20 {
         let (sim, drive, store, volume) = set_up(seed, 4);
         let workers = [0, 1, 0, 1].map(|core| {
             let volume = volume.clone();
