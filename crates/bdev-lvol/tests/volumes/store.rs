@@ -287,10 +287,14 @@ fn what_was_acknowledged_is_there_after_a_power_cut() {
         let gone = Store::open(&drive.after_power_cut(3).disk("base")).await;
         assert_says(gone.unwrap_err(), "disk \"base\" holds no volume store");
         let options = StoreOptions::new().cluster_size(2 * CLUSTER as u32);
-        let refusal = Store::create(store.disk(), "again", &options).await.unwrap_err();
-        assert!(refusal.to_string().contains("holds a Millrace volume store"), "{refusal}");
-        let again = Store::create(store.disk(), "again", &options.force(true)).await.unwrap();
+        let again = Store::create(store.disk(), "again", &options).await.unwrap();
         assert_eq!((after_cut().await.info(), again.volumes().len()), (again.info(), 0));
+
+        again.close().await.unwrap();
+        let refusal = Store::create(store.disk(), "third", &options).await.unwrap_err();
+        assert_says(refusal, "holds a Millrace volume store");
+        Store::create(store.disk(), "third", &options.force(true)).await.unwrap();
+        assert_eq!(after_cut().await.info().name, "third");
     });
 }
 
