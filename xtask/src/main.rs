@@ -9,6 +9,7 @@ mod dist;
 mod fio;
 mod instructions;
 mod lab;
+mod package;
 mod process;
 mod report;
 mod spdk_client;
@@ -36,6 +37,8 @@ enum Task {
     Instructions(instructions::Options),
     /// Test the programs against Linux in an emulated guest (needs root and Debian 12)
     Lab(lab::Options),
+    /// Pack each library and program as a .crate file, and build it from that
+    Package(package::Options),
     /// Run the published workloads, and draw the results on one HTML page
     Report(report::Options),
     /// Build, change, save and reload a target with SPDK's own client (needs Python 3)
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Task::FioPlugin(options) => fio::run(&options),
         Task::Instructions(options) => instructions::run(&options),
         Task::Lab(options) => lab::run(&options),
+        Task::Package(options) => package::run(&options),
         Task::Report(options) => report::run(&options),
         Task::SpdkClient(options) => spdk_client::run(&options),
     };

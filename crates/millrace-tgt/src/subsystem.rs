@@ -1,6 +1,7 @@
 //! The subsystem that the flags describe, as the calls that would make it.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::net::SocketAddr;
 
 use anyhow::{Context, bail, ensure};
@@ -63,7 +64,7 @@ pub(crate) fn calls(mut args: Subsystem) -> anyhow::Result<Vec<(&'static str, Va
     }
 
     // Hosts would take two servers with one name for two paths to the same disks.
-    let machine = exposed.map(|_| machine());
+    let machine = exposed.map(|_| machine(&fs::read("/etc/machine-id").unwrap_or_default()));
     ensure!(
         args.cntlid_range.is_none() || args.nqn.is_some() || machine.is_none(),
         "the default name is particular to this machine; with --cntlid-range, give each target the same --nqn"
@@ -73,9 +74,7 @@ pub(crate) fn calls(mut args: Subsystem) -> anyhow::Result<Vec<(&'static str, Va
     let nqn: String = match (&args.nqn, machine) {
         (Some(nqn), _) => nqn.as_str().into(),
         (None, None) => DEFAULT_NQN.into(),
-        (None, Some(machine)) => {
-            format!("{DEFAULT_NQN}-{}", &machine.simple().to_string()[..12])
-        }
+        (None, Some(machine)) => own_nqn(machine),
     };
 
     let mut subsystem = json!({
@@ -84,9 +83,7 @@ pub(crate) fn calls(mut args: Subsystem) -> anyhow::Result<Vec<(&'static str, Va
         "model_number": args.model.as_deref().unwrap_or(DEFAULT_MODEL),
         "max_namespaces": MAX_NSID,
     });
-    let own_serial =
-        |machine| format!("{:X}", Uuid::new_v5(&machine, nqn.as_bytes()).simple())[..20].into();
-    if let Some(serial) = args.serial.or(machine.map(own_serial)) {
+    if let Some(serial) = args.serial.or(machine.map(|machine| own_serial(machine, &nqn))) {
         subsystem["serial_number"] = serial.into();
     }
     if let Some(ids) = &args.cntlid_range {
@@ -152,14 +149,21 @@ fn number(disks: Vec<DiskSpec>) -> anyhow::Result<Vec<(u32, DiskSpec)>> {
 }
 
 /// A hash of the machine's id, which is itself confidential. Containers often have only a name.
-fn machine() -> Uuid {
-    let id = std::fs::read("/etc/machine-id").unwrap_or_default();
+fn machine(id: &[u8]) -> Uuid {
     match id.trim_ascii() {
         b"" | b"uninitialized" => {
             Uuid::new_v5(&NAMES, rustix::system::uname().nodename().to_bytes())
         }
         id => Uuid::new_v5(&NAMES, id),
     }
+}
+
+fn own_nqn(machine: Uuid) -> String {
+    format!("{DEFAULT_NQN}-{}", &machine.simple().to_string()[..12])
+}
+
+fn own_serial(machine: Uuid, nqn: &str) -> String {
+    format!("{:X}", Uuid::new_v5(&machine, nqn.as_bytes()).simple())[..20].into()
 }
 
 #[cfg(test)]
@@ -194,6 +198,13 @@ mod tests {
         let [first, second] = [(); 2].map(|()| made(&args, "nvmf_create_subsystem", "/nqn"));
         assert_eq!(first, second);
         assert_eq!(first[0].as_str().unwrap().strip_prefix(DEFAULT_NQN).map(str::len), Some(13));
+    }
+
+    #[test]
+    fn the_names_that_follow_from_the_machine_never_change() {
+        let machine = machine(b"abc\n");
+        assert_eq!(own_nqn(machine), "nqn.2026-12.local.millrace:disk0-bac5dacc5b59");
+        assert_eq!(own_serial(machine, &own_nqn(machine)), "A8DC516114F752BF9BC6");
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod checks;
 mod debian;
+pub(crate) mod installed;
 mod notices;
 mod tree;
 

@@ -5,6 +5,7 @@ pub(crate) mod debian;
 mod e810;
 mod fuzz;
 mod guest;
+mod install;
 pub(crate) mod kernel;
 mod kit;
 mod load;

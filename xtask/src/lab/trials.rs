@@ -45,6 +45,11 @@ pub(super) const TRIALS: &[Trial] = &[
         about: "30 minutes of kills, resets and live changes lose no write and leak nothing",
         run: super::load::soak,
     },
+    Trial {
+        name: "install",
+        about: "The programs and crates move data when taken by Git URL and as packaged files",
+        run: super::install::run,
+    },
     Trial { name: "fuzz", about: "Each parser is fuzzed for ten minutes", run: super::fuzz::run },
 ];
 
