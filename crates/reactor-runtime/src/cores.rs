@@ -70,6 +70,12 @@ impl CoreSet {
             let bits = digit.to_digit(16).ok_or(format!("{digit:?} is not a hexadecimal digit"))?;
             cores.extend((0..4).filter(|bit| bits & 1 << bit != 0).map(|bit| place * 4 + bit));
         }
+        if let Some(core) = cores.last().filter(|&&core| core >= CpuSet::MAX_CPU) {
+            return Err(format!(
+                "the mask has core {core}, which is not below {}",
+                CpuSet::MAX_CPU
+            ));
+        }
         if cores.is_empty() {
             tracing::warn!("the core mask {mask} names no core, so core 0 is used");
             cores.insert(0);
@@ -164,6 +170,13 @@ mod tests {
         ] {
             assert_eq!(text.parse::<CoreSet>().unwrap().to_string(), cores);
         }
+    }
+
+    #[test]
+    fn a_mask_has_the_same_limit_as_a_list() {
+        let mask = |digit| format!("{digit}{}", "0".repeat(255)).parse::<CoreSet>();
+        assert_eq!(mask("08").unwrap().to_string(), "[1023]");
+        assert!(mask("10").unwrap_err().to_string().contains("core 1024, which is not below"));
     }
 
     #[test]
