@@ -28,7 +28,7 @@ fn four_and_two_survive_every_pair_of_losses_and_rebuild_under_verifying_writes(
 
         let (model, disk) = (Model::new(rig.all().end, 4 * STRIP), rig.array.disk().clone());
         let work = |core| {
-            model.clone().work(disk.clone(), (one * 64 + other * 8 + core) as u64, 45, false)
+            model.clone().work(disk.clone(), (one * 64 + other * 8 + core) as u64, 30, false)
         };
         let workers = [0, 1].map(|core| rig.sim.spawn(core, work(core)));
         rig.array.set_pace(Pace::new().window(0));

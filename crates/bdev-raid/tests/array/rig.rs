@@ -179,11 +179,12 @@ impl Rig {
         self.sim.run(1, async move { array.add(&disk).await })
     }
 
-    /// Adds a drive that has never been a member.
+    /// Adds a drive that has never been a member, without the time that probing it would take.
     pub(crate) fn add_new(&mut self) -> Result<usize, Error> {
         self.drives.push(drive(ROWS, 0xee));
         self.disks.push(self.drives.last().unwrap().disk(&format!("d{}", self.disks.len())));
-        self.add(self.disks.last().unwrap())
+        let (array, disk) = (self.array.clone(), self.disks.last().unwrap().clone());
+        self.sim.run(1, async move { array.force_add(&disk).await })
     }
 
     pub(crate) fn remove(&self, index: usize) -> Result<(), Error> {
