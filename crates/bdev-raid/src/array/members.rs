@@ -70,6 +70,10 @@ pub(super) async fn add(port: &Rc<Port>, disk: &Disk, force: bool) -> Result<usi
     let seat = Seat::claim(disk, &shared.name)?;
 
     let former = if force { None } else { former_label(&array, disk).await? };
+    // One that is still seated has this array's own data, even if it has lost its superblocks.
+    if !force && former.is_none() && held.is_none() {
+        check_unused(disk).await?;
+    }
     let slot = former.as_ref().map(|label| label.slot).filter(free).unwrap_or(any_free);
     let is_close =
         former.is_some_and(|label| missed_only_marks(&array, &label) && label.slot == slot);
@@ -97,7 +101,7 @@ pub(super) async fn add(port: &Rc<Port>, disk: &Disk, force: bool) -> Result<usi
     }
 }
 
-/// What `disk` remembers of `array`. Anything that it holds besides is an error.
+/// What `disk` remembers of `array`. Any other metadata of Millrace's is an error.
 async fn former_label(array: &Superblock, disk: &Disk) -> Result<Option<Label>, Error> {
     match inspect(disk).await? {
         Contents::Member(label)
@@ -109,10 +113,7 @@ async fn former_label(array: &Superblock, disk: &Disk) -> Result<Option<Label>, 
             }
             Ok(Some(label))
         }
-        other => {
-            other.check_blank(disk)?;
-            check_unused(disk).await.map(|()| None)
-        }
+        other => other.check_blank(disk).map(|()| None),
     }
 }
 

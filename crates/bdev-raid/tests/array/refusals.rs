@@ -75,6 +75,20 @@ fn an_impossible_change_is_refused() {
 }
 
 #[test]
+fn a_failed_member_without_its_superblocks_is_not_refused_for_the_arrays_own_data() {
+    let rig = Rig::filled(Level::Mirror, 2);
+    rig.drives[1].fail_all(Some(IoError::Os(5)));
+    rig.write(0..1, 2).unwrap();
+    rig.drives[1].mend();
+    for copy in COPIES {
+        rig.drives[1].poke(copy, &[0; 4096]);
+    }
+    // A host's backup partition table.
+    rig.drives[1].poke(rig.disks[1].info().size() - 512, b"EFI PART");
+    assert_eq!(rig.add(&rig.disks[1]).unwrap(), 1);
+}
+
+#[test]
 fn either_copy_of_a_superblock_is_enough() {
     let rig = Rig::filled(Level::Stripe, 3);
     let drives = rig.cut(0..3);
