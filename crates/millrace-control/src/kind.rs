@@ -32,6 +32,8 @@ use crate::error::{Error, Kind};
 /// Millrace will ever have one, so a later release cannot take your names. They are written to
 /// saved state, so keep them for good.
 ///
+/// A disk with no bases and no [`Bdev::identity`] is taken to be in RAM, and to come back empty.
+///
 /// # When a base goes
 ///
 /// If a base is deleted or lost, the disk is removed, and [`Bdev::close`] may find that base gone.

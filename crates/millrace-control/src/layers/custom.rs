@@ -15,7 +15,7 @@ use crate::error::{Error, Kind};
 use crate::kind::{AddedKind, Opening};
 use crate::mend::note;
 use crate::methods::DEADLINE;
-use crate::record::{Pin, key};
+use crate::record::{Edit, Pin, Record, key};
 use crate::state::{DiskEntry, Live, Source, State};
 
 /// How long a failure to open stands: until the next round of mending.
@@ -73,6 +73,18 @@ impl Plan {
             }
         };
         self.bases.iter().map(find).collect()
+    }
+
+    /// `record`, with what a restart is to expect of `disk` and of its bases.
+    pub(crate) fn pin(&self, state: &State, disk: &Disk, mut record: Record) -> Record {
+        let lasting = |base: &Base| base.uuid.filter(|_| !state.is_volatile(&base.name));
+        record.members = self.bases.iter().map(lasting).collect();
+        // What may come back empty must not come back as the same disk.
+        record.pin = Some(Pin::of(disk)).filter(|pin| match record.members.is_empty() {
+            true => pin.backing.is_some(),
+            false => record.members.iter().all(Option::is_some),
+        });
+        record
     }
 
     /// Claims `bases`, and makes the disk on them as it was pinned, if it was.
@@ -162,6 +174,16 @@ impl State {
         if let Some(name) = open {
             self.lose_disk(&name, &waits_for(base));
         }
+    }
+
+    /// What has to be saved of the open disks, after a mirror beneath one has entered or left RAM.
+    pub(super) fn custom_edits(&self) -> impl Iterator<Item = Edit> {
+        self.layers.custom.iter().filter_map(|(name, entry)| {
+            let disk = self.open_disk(name).filter(|disk| !disk.is_removed())?;
+            let saved = self.records.get(&key::disk(name))?;
+            let record = entry.plan.pin(self, disk, saved.clone());
+            (record.members != saved.members).then(|| (key::disk(name), Some(record)))
+        })
     }
 
     fn missing_custom(&self) -> impl Iterator<Item = (&String, &CustomEntry)> {

@@ -188,7 +188,7 @@ impl ArrayEntry {
 
 impl Control {
     /// Saves which members each mirror without a superblock has in sync, so that a restart does not
-    /// trust the others. The caller has the turn.
+    /// trust the others, and what follows from that for custom disks. The caller has the turn.
     pub(crate) async fn save_recipes(&self) -> Result<(), Error> {
         let edits = {
             let mut state = self.state();
@@ -202,7 +202,8 @@ impl Control {
                 }
             }
             let due = state.layers.arrays.iter().filter(|(_, entry)| is_due(entry));
-            Vec::from_iter(due.filter_map(|(name, entry)| entry.edit(&state, name)))
+            let mirrors = due.filter_map(|(name, entry)| entry.edit(&state, name));
+            Vec::from_iter(mirrors.chain(state.custom_edits()))
         };
         if edits.is_empty() { Ok(()) } else { self.save(edits).await }
     }

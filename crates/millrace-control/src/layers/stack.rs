@@ -7,6 +7,7 @@ use millrace::lvol::Store;
 use millrace::raid::Level;
 
 use super::Subject;
+use crate::record::key;
 use crate::state::{DiskEntry, Product, Source, State};
 
 impl State {
@@ -43,9 +44,14 @@ impl State {
     pub(crate) fn is_volatile(&self, name: &str) -> bool {
         let (parts, array) = (self.parts(name), self.layers.arrays.get(name));
         match array.is_some_and(|entry| entry.level == Level::Mirror) {
-            _ if parts.is_empty() => {
-                self.disks.get(name).is_some_and(|entry| entry.source.product() == Product::Malloc)
-            }
+            _ if parts.is_empty() => match self.disks.get(name).map(|own| own.source.product()) {
+                Some(Product::Malloc) => true,
+                // It has no identity, so nothing says that it will be the same disk.
+                Some(Product::Custom) => {
+                    self.records.get(&key::disk(name)).is_some_and(|own| own.pin.is_none())
+                }
+                _ => false,
+            },
             true => parts.iter().all(|part| self.is_volatile(part)),
             false => parts.iter().any(|part| self.is_volatile(part)),
         }

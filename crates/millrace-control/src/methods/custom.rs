@@ -9,7 +9,7 @@ use super::{Call, Method, Phase, removal};
 use crate::error::{Error, Kind};
 use crate::kind::AddedKind;
 use crate::layers::{Base, Opened, Plan};
-use crate::record::{Pin, Record, key};
+use crate::record::{Record, key};
 use crate::state::{Product, State};
 
 const BASES: &str = "base_bdevs";
@@ -124,14 +124,7 @@ async fn create(mut call: Call) -> Result<Value, Error> {
 fn record(call: &Call, state: &State, plan: &Plan, disk: &Disk) -> Record {
     let mut record = call.record();
     record.params.insert(BASES.into(), plan.base_names().cloned().collect());
-    let lasting = |base: &Base| base.uuid.filter(|_| !state.is_volatile(&base.name));
-    record.members = plan.bases.iter().map(lasting).collect();
-    // What may come back empty must not come back as the same disk.
-    record.pin = Some(Pin::of(disk)).filter(|pin| match record.members.is_empty() {
-        true => pin.backing.is_some(),
-        false => record.members.iter().all(Option::is_some),
-    });
-    record
+    plan.pin(state, disk, record)
 }
 
 /// What `bdev_get_bdevs` says of the disk called `name`.

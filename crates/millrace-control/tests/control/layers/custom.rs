@@ -297,6 +297,44 @@ async fn one_that_returns_empty_is_a_new_disk() {
     }
 }
 
+fn mirror(members: [&str; 2]) -> Value {
+    json!({"name": "Array", "raid_level": "raid1", "base_bdevs": members})
+}
+
+#[tokio::test]
+async fn a_mirror_does_not_read_from_one_that_returns_empty() {
+    let dir = scratch();
+    let target = start_in(dir.path()).await;
+    let uuid = "11111111-2222-3333-4444-555555555555";
+    target.ok(NAMES[0], json!({"name": "Ram", "uuid": uuid})).await;
+    target.open_files(dir.path(), &["A"]).await;
+    target.ok("bdev_raid_create", mirror(["Ram", "A"])).await;
+    target.write("Array", 0, 7).await.unwrap();
+    target.stop().await;
+    let target = start_in(dir.path()).await;
+    assert_eq!((&*target.array_state().await, target.read("Array").await), ("degraded", 7));
+}
+
+#[tokio::test]
+async fn it_lasts_once_the_mirror_beneath_it_has_left_ram() {
+    let dir = scratch();
+    let target = start_in(dir.path()).await;
+    for name in ["A", "B"] {
+        target.ok("millrace_disk_create", json!({"name": name, "disk": "malloc:4M"})).await;
+    }
+    target.ok("bdev_raid_create", mirror(["A", "B"])).await;
+    target.ok(CREATE, shift("S", "Array", 1)).await;
+    target.write("S", 0, 7).await.unwrap();
+    target.ok("bdev_raid_remove_base_bdev", json!({"name": "B"})).await;
+    target.open_files(dir.path(), &["C"]).await;
+    target.ok("bdev_raid_add_base_bdev", json!({"raid_bdev": "Array", "base_bdev": "C"})).await;
+    eventually(async || target.array_state().await == "optimal").await;
+    let identity = target.disk("S").await.identity();
+    target.stop().await;
+    let target = start_in(dir.path()).await;
+    assert_eq!((target.read("S").await, target.disk("S").await.identity()), (7, identity));
+}
+
 #[tokio::test]
 async fn what_a_host_wrote_through_it_is_not_taken_for_a_store_on_its_base() {
     let (dir, target) = (scratch(), Tgt::empty().await);
