@@ -84,6 +84,27 @@ fn check_sums_up_a_good_file_and_lists_every_mistake_of_a_bad_one() {
 }
 
 #[test]
+fn check_warns_of_a_volume_that_the_file_does_not_make() {
+    let dir = tempfile::tempdir().unwrap();
+    let (file, image) = (inside(dir.path(), "tgt.json"), inside(dir.path(), "disk.img"));
+    let make = json!({"bdev_name": "Aio0", "lvs_name": "pool"});
+    for store in [None, Some(("bdev_lvol_create_lvstore", make))] {
+        let is_made = store.is_some();
+        let disk = ("bdev_aio_create", json!({"name": "Aio0", "filename": image}));
+        let namespace = json!({"nqn": NQN, "namespace": {"bdev_name": "pool/db"}});
+        let served =
+            [("nvmf_create_subsystem", json!({"nqn": NQN})), ("nvmf_subsystem_add_ns", namespace)];
+        let calls = [disk].into_iter().chain(store).chain(served);
+        let calls =
+            Vec::from_iter(calls.map(|(name, params)| json!({"method": name, "params": params})));
+        let text = json!({"subsystems": [{"subsystem": "bdev", "config": calls}]});
+        fs::write(&file, text.to_string()).unwrap();
+        let (status, _, err) = run(&["check", &file]);
+        assert_eq!((status, err.contains("makes disk \"pool/db\"")), (0, !is_made), "{err}");
+    }
+}
+
+#[test]
 fn the_banner_describes_saved_state_and_not_the_flags_that_it_overrode() {
     let dir = tempfile::tempdir().unwrap();
     let state = inside(dir.path(), "state");

@@ -109,6 +109,18 @@ impl State {
         is_array || unread >= if is_volume { 1 } else { 2 }
     }
 
+    /// In a dry run, warns of a disk that no call so far could have made.
+    pub(crate) fn warn_if_presumed(&self, name: &str) {
+        let is_array =
+            self.layers.pretended.contains(name) || self.layers.arrays.contains_key(name);
+        if !is_array && !self.could_be_remote(name) && self.records.marked().next().is_none() {
+            tracing::warn!(
+                "nothing here makes disk {name:?}, so it must be a volume or an array that Millrace \
+                 has stored on these disks; SPDK's must be copied over"
+            );
+        }
+    }
+
     /// Refuses to put `disk` to a new use while anything has it, or is waiting to.
     pub(crate) fn check_unused(&self, disk: &Disk) -> Result<(), Error> {
         let waiting = || self.layers.user_of(disk.name());

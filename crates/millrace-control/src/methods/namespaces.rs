@@ -140,7 +140,10 @@ fn choose_disk(
 ) -> Result<(String, Option<Pin>, bool), Error> {
     let (name, pin, may_wait) = match state.disk(&name, Kind::PARAMETERS) {
         _ if call.is_restoring() => (name, call.saved_pin(), true),
-        Err(_) if call.is_dry_run() && state.could_appear(&name) => (name, None, true),
+        Err(_) if call.is_dry_run() && state.could_appear(&name) => {
+            state.warn_if_presumed(&name);
+            (name, None, true)
+        }
         found => {
             let (name, entry) = found?;
             let disk = state.live_disk(name, Kind::PARAMETERS)?;
