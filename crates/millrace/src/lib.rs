@@ -126,7 +126,7 @@ pub mod internal {
             Address, Cluster, anchor_setting, check_build, check_setting, reach, sim,
         };
 
-        pub use crate::spec::rbd::{image, spell};
+        pub use crate::spec::rbd::{image, spell, user_id};
     }
 
     /// NVMe drives on the PCI bus.

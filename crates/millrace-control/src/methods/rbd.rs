@@ -59,7 +59,8 @@ fn text(params: &mut Params, key: &'static str) -> Result<Option<String>, Error>
 }
 
 fn user(params: &mut Params) -> Result<Option<String>, Error> {
-    Ok(text(params, "user_id")?.map(|user| user.strip_prefix("client.").unwrap_or(&user).into()))
+    let user = text(params, "user_id")?.as_deref().map(rbd::user_id).transpose();
+    user.map_err(|cause| params.invalid("user_id", cause))
 }
 
 /// It is made absolute, so that the call means the same when it is replayed.

@@ -26,7 +26,8 @@ pub(super) fn unescape(text: &str) -> Result<String, ParseSpecError> {
         }
     }
     match String::from_utf8(bytes) {
-        Ok(text) if !text.contains('\0') => Ok(text),
+        // A saved spelling has it without the escapes.
+        Ok(text) if !text.contains('\0') => super::check_for_secret(&text).map(|()| text),
         _ => refuse!("a name or a path must be UTF-8, without NUL"),
     }
 }

@@ -28,11 +28,20 @@ pub(super) fn parse(rest: &str) -> Result<Address, ParseSpecError> {
     Ok(Address { cluster: Cluster::default(), pool, namespace, image })
 }
 
+/// A Ceph user, who may be named with `client.` or without. The result reads as itself again.
+pub fn user_id(name: &str) -> Result<String, ParseSpecError> {
+    let id = name.strip_prefix("client.").unwrap_or(name);
+    if id.is_empty() || id.starts_with("client.") {
+        refuse!("{name:?} is not a Ceph user; write one such as admin or client.admin");
+    }
+    Ok(id.into())
+}
+
 /// Reads one of the options that say how to reach the cluster.
 pub(super) fn set(cluster: &mut Cluster, name: &str, value: &str) -> Result<(), ParseSpecError> {
     let value = unescape(value)?;
     match name {
-        "user" => cluster.user = Some(value.strip_prefix("client.").unwrap_or(&value).into()),
+        "user" => cluster.user = Some(user_id(&value)?),
         "conf" => cluster.conf = Some(value.into()),
         "keyring" => cluster.keyring = Some(value.into()),
         "cores" => match value.parse() {
