@@ -1,5 +1,6 @@
 //! Reading a store's metadata, none of which is trusted.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -37,7 +38,12 @@ pub(crate) struct Loaded {
 /// It only reads.
 pub(crate) async fn load(base: &Base) -> Result<Loaded, Error> {
     let (superblock, stale) = read_superblock(base).await?;
-    let mut loader = Loader { base, superblock: &superblock, nodes: HashMap::new() };
+    let mut loader = Loader {
+        base,
+        superblock: &superblock,
+        nodes: HashMap::new(),
+        overreaches: Cell::new(false),
+    };
     let (mut space, mut volumes, mut pages) = (Space::new(&superblock), Vec::new(), Vec::new());
     for (index, &page) in superblock.directory.iter().enumerate().filter(|(_, at)| !at.is_null()) {
         let pointers: [Pointer; FAN] = match loader.read(page).await {
@@ -65,6 +71,7 @@ pub(crate) async fn load(base: &Base) -> Result<Loaded, Error> {
     let is_opaque = |found: &Found| {
         found.fault.is_some() || found.version.record.preamble.unwritable().is_some()
     };
+    space.is_walled = loader.overreaches.get();
     space.settle(if volumes.iter().any(is_opaque) { superblock.frontier.get() } else { 0 });
     Ok(Loaded { superblock, stale, space, volumes })
 }
@@ -151,6 +158,9 @@ struct Loader<'a> {
     superblock: &'a Superblock,
     /// The map pages so far and their levels, by address, so that a shared one is read once.
     nodes: HashMap<u64, Result<(Arc<Node>, u32), Fault>>,
+    /// Whether a volume is offline for something that a higher frontier would make look right. It
+    /// would then contest the space of sound volumes.
+    overreaches: Cell<bool>,
 }
 
 impl Loader<'_> {
@@ -160,7 +170,16 @@ impl Loader<'_> {
         address.is_multiple_of(SLOT) && (FIRST_SLOT..end).contains(&address)
     }
 
+    /// Notes a pointer to a multiple of `unit` beyond the frontier, however far: stores grow.
+    fn note_reach(&self, address: u64, unit: u64) {
+        let cluster = address >> self.superblock.cluster_shift();
+        if address.is_multiple_of(unit) && cluster >= self.superblock.frontier.get() {
+            self.overreaches.set(true);
+        }
+    }
+
     fn read(&self, pointer: Pointer) -> Reading {
+        self.note_reach(pointer.address.get(), SLOT);
         let (base, is_slot) = (self.base.clone(), self.is_slot(pointer));
         spawn(async move {
             match is_slot {
@@ -208,6 +227,7 @@ impl Loader<'_> {
             // Four pages that point to each other can map billions, which no walk would get through.
             let taken = self.superblock.frontier.get() - self.superblock.head.get();
             if map.mapped() > taken {
+                self.overreaches.set(true);
                 return Err(Fault::Damage("its map has more clusters than the store".into()));
             }
             version.map = map;
@@ -246,6 +266,7 @@ impl Loader<'_> {
                 let data = self.superblock.head.get()..self.superblock.frontier.get();
                 for (index, pointer) in used {
                     let address = pointer.address.get();
+                    self.note_reach(address, 1 << shift);
                     if !address.is_multiple_of(1 << shift) || !data.contains(&(address >> shift)) {
                         return Err(Fault::Damage(format!("no cluster can be at byte {address}")));
                     }

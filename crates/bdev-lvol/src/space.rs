@@ -48,6 +48,8 @@ pub(crate) struct Space {
     free_pages: Spare,
     /// Space below this cluster is withheld. It is 0 while every volume is understood.
     guard: u64,
+    /// The frontier stays where it is for as long as there is a guard.
+    pub(crate) is_walled: bool,
 }
 
 impl Space {
@@ -66,6 +68,7 @@ impl Space {
             idle: Vec::new(),
             free_pages: Spare::default(),
             guard: 0,
+            is_walled: false,
         }
     }
 
@@ -104,7 +107,11 @@ impl Space {
 
     /// How many clusters can be taken now.
     pub(crate) fn ready(&self) -> u64 {
-        self.free.usable.len() as u64 + self.clusters - self.frontier()
+        self.free.usable.len() as u64 + self.beyond_frontier()
+    }
+
+    fn beyond_frontier(&self) -> u64 {
+        if self.is_walled { 0 } else { self.clusters - self.frontier() }
     }
 
     /// How many can be taken once the requests in flight have ended.
@@ -123,7 +130,7 @@ impl Space {
     pub(crate) fn take_cluster(&mut self) -> Result<u64, Error> {
         if let Some(cluster) = self.free.usable.pop_first() {
             Ok(cluster)
-        } else if self.frontier() < self.clusters {
+        } else if self.beyond_frontier() > 0 {
             self.owners.push(0);
             Ok(self.frontier() - 1)
         } else {
@@ -172,7 +179,7 @@ impl Space {
 
     /// Every volume is understood again, and no request is left that uses withheld space.
     pub(crate) fn lift_guard(&mut self) {
-        self.guard = 0;
+        (self.guard, self.is_walled) = (0, false);
         self.free_pages.usable.append(&mut self.free_pages.withheld);
         self.free.usable.append(&mut self.free.withheld);
         self.idle.extend(self.page_clusters.keys());

@@ -155,8 +155,29 @@ fn a_record_that_is_newer_or_senseless_takes_its_volume_offline() {
             let (before, store) = (drive.peek(pages[page], 8192), open(&drive).await);
             assert_eq!(offline(&store).len(), count, "{why}");
             offline(&store).into_iter().for_each(|(_, reason)| assert_says(reason, why));
-            write(&store.volume("third").unwrap(), BLOCKS, 1, 3).await.unwrap();
+            let overreaches = why.starts_with("no page") || why.starts_with("more clusters");
+            let grown = write(&store.volume("third").unwrap(), BLOCKS, 1, 3).await;
+            assert_eq!(grown.err(), overreaches.then_some(IoError::NoSpace), "{why}");
             assert!(drive.peek(pages[page], 8192) == before);
+        });
+    }
+}
+
+#[test]
+fn a_store_does_not_grow_into_space_that_an_offline_volume_points_to() {
+    // The root of its map, and a cluster.
+    for (page, offset) in [(1, 144), (2, 0)] {
+        run(async move {
+            let drive = stocked(40).await;
+            let pages = reader::volume(&drive, "bad").pages;
+            edit_page(&drive, &pages[..=page], offset, &((HEAD + 30) * CLUSTER).to_le_bytes());
+            let store = open(&drive).await;
+            let good = store.volume("good").unwrap();
+            assert_eq!(write(&good, 0, 1, 3).await, Ok(()));
+            assert_eq!(write(&good, BLOCKS, 1, 3).await, Err(IoError::NoSpace));
+            store.delete_offline_volumes().await.unwrap();
+            assert_eq!(write(&good, BLOCKS, 32 * BLOCKS, 3).await, Ok(()));
+            assert_eq!(offline(&open(&drive.after_kill()).await), []);
         });
     }
 }
