@@ -25,7 +25,10 @@ const SWITCH: &str = "MILLRACE_LAB_PHYSICAL_IOVA";
 
 pub(super) fn if_wanted(container: Arc<Container>) -> Arc<dyn Iommu> {
     match std::env::var_os(SWITCH) {
-        Some(value) if value == "1" => Arc::new(Physical { container, users: Mutex::default() }),
+        // The lab builds with assertions. Nothing in its environment can make a release do this.
+        Some(value) if cfg!(debug_assertions) && value == "1" => {
+            Arc::new(Physical { container, users: Mutex::default() })
+        }
         _ => container,
     }
 }
