@@ -24,8 +24,8 @@ pub mod status {
     pub const BAD_IP: u16 = 1 << 4;
     /// The transport's checksum is wrong.
     pub const BAD_TRANSPORT: u16 = 1 << 5;
-    /// The outer IPv4 header of a tunnel has a wrong checksum.
-    pub const BAD_OUTER_IP: u16 = 1 << 6;
+    /// A tunnel's outer IPv4 checksum may be wrong. An E810 also says so if the inner frame is padded.
+    pub const OUTER_IP_IN_DOUBT: u16 = 1 << 6;
     /// An IPv6 extension header kept the device from checking the transport's checksum.
     pub const TRANSPORT_UNCHECKED: u16 = 1 << 9;
     /// `hash` is valid.

@@ -227,11 +227,12 @@ impl Packet {
         self.has(status::VLAN).then_some(self.header().metadata.vlan)
     }
 
-    /// The verdict on the IPv4 header's checksum. In a tunnel, `Bad` may be of the inner header.
+    /// The verdict on the IPv4 header's checksum. In a tunnel, `Bad` is of the inner header, and
+    /// a wrong outer one gives `Unknown`.
     #[inline]
     pub fn ip_checksum(&self) -> Checksum {
         let present = self.packet_type().network() == Network::Ipv4;
-        self.verdict(present, status::BAD_IP | status::BAD_OUTER_IP)
+        self.verdict(present && !self.has(status::OUTER_IP_IN_DOUBT), status::BAD_IP)
     }
 
     /// The verdict on the TCP, UDP or SCTP checksum.

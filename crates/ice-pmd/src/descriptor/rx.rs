@@ -28,7 +28,7 @@ pub(crate) const PLAIN: u16 = DONE | END_OF_FRAME;
 pub(crate) const KEPT_STATUS: u16 = status::CHECKED
     | status::BAD_IP
     | status::BAD_TRANSPORT
-    | status::BAD_OUTER_IP
+    | status::OUTER_IP_IN_DOUBT
     | status::TRANSPORT_UNCHECKED
     | status::HASH
     | status::VLAN;

@@ -88,7 +88,7 @@ fn frame(rng: &mut Rng, rarity: u32) -> (Vec<Descriptor>, Option<Seen>) {
         bytes: descriptors.iter().map(|(bytes, _)| &bytes[..]).collect::<Vec<_>>().concat(),
         packet_type: PacketType::new(network, transport),
         checksums: [
-            verdict(network == Ipv4, bit(4) || bit(6)),
+            verdict(network == Ipv4 && !bit(6), bit(4)),
             verdict(matches!(transport, Tcp | Udp | Sctp) && !bit(9), bit(5)),
         ],
         hash: bit(12).then_some(u32::from(last[6]) | u32::from(last[7]) << 16),
