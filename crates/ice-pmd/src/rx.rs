@@ -8,6 +8,7 @@ use std::mem::MaybeUninit;
 use assembly::{Assembly, Outcome};
 use packet_core::Burst;
 use packet_core::internal::{self, Buffer, DATA_OFFSET};
+use vfio_pci::barrier;
 
 use crate::descriptor::rx::{RxDescriptor, Written};
 use crate::event::Direction;
@@ -149,6 +150,8 @@ impl Rx {
             let (first, packets) = (self.parts.descriptor(next), places.as_mut_ptr().cast());
             kernel(first, buffers.add(next), buffers.add(ahead), packets, run, self.buffer_len)
         };
+        // The frames' bytes are read only after their descriptors.
+        barrier::read();
         self.advance(parsed);
         parsed
     }

@@ -71,6 +71,9 @@ pub trait TxQueue: Send {
 
     /// Frees the buffers of packets that have left. Sending does so too, so this is only for a
     /// queue that has fallen idle.
+    ///
+    /// A device that reports in batches keeps the last, incomplete one until more is sent or the
+    /// port stops. On an E810 that is fewer buffers than its `tx_report_threshold`.
     fn reclaim(&mut self) {}
 }
 

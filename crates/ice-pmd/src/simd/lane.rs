@@ -46,8 +46,9 @@ pub(super) fn rx_span(max_len: u16) -> __m128i {
 
 /// The first half of a descriptor, with the packet's type in place of the header length.
 ///
-/// One aligned load sees a descriptor wholly before or after the device wrote it. Kernels read a
-/// group from last to first, and accept it only if all of it is done.
+/// One aligned load sees a descriptor wholly before or after the device wrote it. Processors with
+/// AVX guarantee that, and of others it is assumed. Kernels read a group from last to first, and
+/// accept it only if all of it is done.
 ///
 /// # Safety
 /// `at` is in a ring.
