@@ -1,7 +1,7 @@
 //! Arrays and volume stores, as the control plane makes, saves and finds them.
 
 mod contents;
-mod custom;
+pub(crate) mod custom;
 mod members;
 mod plain;
 mod remote;

@@ -8,10 +8,13 @@ use millrace_control::internal::{decode_state, encode_state};
 use millrace_control::{Config, Options};
 use serde_json::{Value, json};
 
+use crate::layers::custom;
 use crate::support::*;
 
-/// Never change this file: every release must restore it.
+// Never change these files: every release must restore them.
 const VERSION_1: &[u8] = include_bytes!("version-1.state");
+/// It has a custom disk, and names a key, a controller, a Ceph image and a store that are not there.
+const VERSION_1_ABSENT: &[u8] = include_bytes!("version-1-absent.state");
 
 /// Makes a state directory in `dir`, and returns the path of its file.
 fn state_in(dir: &Path, bytes: &[u8]) -> PathBuf {
@@ -57,6 +60,36 @@ async fn version_1_gives_hosts_what_it_gave_them_and_each_object_can_be_deleted(
         Vec::from_iter(left),
         ["disk B", "disk C", "setting bdev_raid_set_options ", &subsystem, "transport tcp"]
     );
+}
+
+#[tokio::test]
+async fn version_1_waits_for_what_is_absent_and_each_object_can_be_deleted() {
+    let dir = scratch();
+    let file = state_in(dir.path(), VERSION_1_ABSENT);
+    let target = custom::start_in(dir.path()).await;
+    let disks = target.ok("bdev_get_bdevs", json!({"name": "Shifted"})).await;
+    assert_eq!(disks[0]["uuid"], "e49f97a5-3c94-45b4-afdc-edc61660e782");
+    assert_eq!(disks[0]["num_blocks"], 62);
+    let missing = target.missing().await;
+    for object in ["/nonexistent/host.key", "/nonexistent/File.img", "127.0.0.117:1", "Image"] {
+        assert!(missing.contains(object), "{missing}");
+    }
+    let saved = || decode_state(&fs::read(&file).unwrap()).unwrap();
+    assert_eq!(saved(), decode_state(VERSION_1_ABSENT).unwrap());
+
+    for (method, params) in [
+        ("nvmf_delete_subsystem", json!({"nqn": ONE})),
+        ("keyring_file_remove_key", json!({"name": "key"})),
+        ("bdev_nvme_detach_controller", json!({"name": "Far"})),
+        ("bdev_rbd_delete", json!({"name": "Image"})),
+        ("bdev_rbd_unregister_cluster", json!({"name": "ceph"})),
+        ("bdev_aio_delete", json!({"name": "File"})),
+        ("test.shift_delete", json!({"name": "Shifted"})),
+    ] {
+        target.ok(method, params).await;
+    }
+    target.stop().await;
+    assert_eq!(Vec::from_iter(saved().into_keys()), [["disk", "Null"]]);
 }
 
 #[tokio::test]

@@ -89,7 +89,7 @@ fn options() -> Options {
     Options::new().disk_kind(ShiftKind::default()).disk_kind(Ram::<0>)
 }
 
-async fn start_in(dir: &Path) -> Tgt {
+pub(crate) async fn start_in(dir: &Path) -> Tgt {
     Tgt::start(options().state_dir(dir.join("state")), &Config::new()).await.unwrap()
 }
 
