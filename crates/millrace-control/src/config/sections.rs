@@ -80,7 +80,8 @@ fn statements(text: &str) -> Vec<(usize, String)> {
     for (line, number) in text.lines().zip(1..) {
         // As they come out of a typeset report.
         let line = line.replace(['“', '”'], "\"").replace('\u{a0}', " ");
-        let line = trim(&line);
+        // The indent of a line that goes on may be all that parts two values.
+        let line = if continued { line.trim_end() } else { trim(&line) };
         let start = line.strip_suffix('\\');
         match statements.last_mut() {
             Some((_, statement)) if continued => statement.push_str(start.unwrap_or(line)),
@@ -150,12 +151,16 @@ impl Lines {
 
     fn host_settings(&self) -> Result<Vec<Entry>, Error> {
         let mut calls = Vec::new();
+        let mut action = String::from("none");
+        if let Some(line) = self.setting("ActionOnTimeout")? {
+            action = line.values[0].to_ascii_lowercase();
+            if !["none", "reset", "abort"].contains(&action.as_str()) {
+                return Err(line.wrong(format!("{action:?} is not None, Reset or Abort")));
+            }
+        }
         if let Some(timeout) = self.setting("TimeoutUsec")? {
-            let action = self.setting("ActionOnTimeout")?.map_or("none", |line| &line.values[0]);
-            let params = json!({
-                "timeout_us": timeout.number::<u64>(0)?,
-                "action_on_timeout": action.to_ascii_lowercase(),
-            });
+            let params =
+                json!({"timeout_us": timeout.number::<u64>(0)?, "action_on_timeout": action});
             calls.push(timeout.call("bdev_nvme_set_options", params));
         }
         if let Some(line) = self.setting("HotplugEnable")? {

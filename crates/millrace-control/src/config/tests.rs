@@ -106,6 +106,12 @@ fn the_older_format_makes_each_kind_of_disk() {
 }
 
 #[test]
+fn a_line_that_goes_on_keeps_its_indent_between_two_values() {
+    let params = |text| read(text).unwrap().remove(0).1;
+    assert_eq!(params("[Null]\nDev A 10\\\r\n  512"), params("[Null]\nDev A 10 512"));
+}
+
+#[test]
 fn a_mistake_in_the_older_format_is_named_with_its_line() {
     for (text, expected) in [
         ("[Nvme", "line 1: Invalid argument: the heading has no closing ]"),
@@ -116,6 +122,7 @@ fn a_mistake_in_the_older_format_is_named_with_its_line() {
         ("[Nvme]\nTransportId trtype:TCP traddr:a b", r#"as TransportId "trtype:..."#),
         ("[Nvme]\nTransportId 'trtype:TCP addr:a' b", r#""addr:a" is not KEY:VALUE"#),
         ("[Nvme]\nTransportId 'traddr:a traddr:b' b", "traddr is given twice"),
+        ("[Nvme]\nActionOnTimeout Rset", "is not None, Reset or Abort"),
         ("[Nvme]\nHotplugEnable maybe", "neither Yes nor No"),
         ("[Malloc]\nNumberOfLuns 1", "[Malloc] lacks LunSizeInMB"),
         ("[Malloc]\nNumberOfLuns 1\nNumberOfLuns 2", "line 3: Invalid argument: NumberOfLuns is"),
