@@ -46,21 +46,10 @@ fn read_section(root: &Node<'_>, section: &Node<'_>, calls: &mut Vec<Entry>) -> 
 
 fn call(item: &Value, place: String) -> Result<Entry, Error> {
     let entry = Node::new(item, place)?.only(&["method", "params"])?;
-    let mut params = match entry.get("params") {
+    let params = match entry.get("params") {
         None => Value::Null,
         Some(params @ Value::Object(_)) => params.clone(),
         Some(other) => return Err(entry.mismatch("params", "an object", other)),
     };
-    quote_ports(&mut params);
     Ok(entry.call(entry.string("method")?, params))
-}
-
-/// NVMe's service ids are text, but people write ports as numbers.
-fn quote_ports(params: &mut Value) {
-    for (key, value) in params.as_object_mut().into_iter().flatten() {
-        match (key.as_str(), value.as_u64()) {
-            ("trsvcid" | "hostsvcid", Some(port)) => *value = port.to_string().into(),
-            _ => quote_ports(value),
-        }
-    }
 }

@@ -24,7 +24,7 @@ fn spdks_sections_and_batches_become_calls_in_order() {
     let expected = [
         ("a", Value::Null, "tgt.json, nvmf entry 1"),
         ("b", Value::Null, "tgt.json, nvmf entry 3, call 1"),
-        ("c", json!({"listen_address": {"trsvcid": "4420"}}), "tgt.json, nvmf entry 3, call 2"),
+        ("c", json!({"listen_address": {"trsvcid": 4420}}), "tgt.json, nvmf entry 3, call 2"),
     ];
     let expected = expected.map(|(method, params, place)| (method.into(), params, place.into()));
     assert_eq!(read(text).unwrap(), expected);
