@@ -9,14 +9,13 @@ mod port;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use nvme_spec::Nqn;
 use serde_json::json;
 
 use self::backing::Backings;
 use super::Entry;
 use super::node::Node;
 use crate::Error;
-
-const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
 /// The number of namespaces that nvmet reports.
 const MAX_NAMESPACES: u32 = 1024;
@@ -52,9 +51,9 @@ pub(super) fn import(root: &Node<'_>) -> Result<Import, Error> {
         check_host(&host.named(&root, format_args!("host {nqn:?}")))?;
     }
     if let Some(nqn) = root.group("discovery", &["nqn"])?.text("nqn")?
-        && nqn != DISCOVERY_NQN
+        && nqn != Nqn::DISCOVERY.as_str()
     {
-        let notice = format!("discovery answers as {DISCOVERY_NQN}, and not as {nqn:?}");
+        let notice = format!("discovery answers as {}, and not as {nqn:?}", Nqn::DISCOVERY);
         import.notices.push(root.say(notice));
     }
 
@@ -84,7 +83,7 @@ pub(super) fn import(root: &Node<'_>) -> Result<Import, Error> {
         let highest = namespaces.iter().map(|namespace| namespace.nsid);
         create_subsystem(nqn, subsystem, highest.fold(MAX_NAMESPACES, u32::max), &mut import)?;
         for namespace in namespaces {
-            namespace.add(nqn, &backings, &mut import);
+            namespace.add(nqn, &backings, &mut import)?;
         }
         let groups = BTreeSet::from_iter(namespaces.iter().map(|namespace| namespace.ana_group));
         let serving = ports_of.remove(nqn).into_iter().flatten();

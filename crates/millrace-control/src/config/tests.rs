@@ -284,7 +284,7 @@ fn what_is_left_out_is_reported() {
     for (pointer, value, expected) in [
         ("/discovery/nqn", json!("mine"), "not as \"mine\""),
         ("/ports/0/param/inline_data_size", json!("0"), "\"inline_data_size\" is not carried"),
-        ("/ports/0/referrals", json!([{"name": "a", "enable": 1}]), "it is left out"),
+        ("/ports/0/referrals", json!([{"name": "a", "enable": 1}]), "is missing. The referral is"),
         ("/ports/0/ana_groups/0/ana/state", json!("change"), "becomes \"inaccessible\""),
         ("/subsystems/0/namespaces/0/resv/enable", json!("1"), "must register again"),
         ("/subsystems/0/attr/ieee_oui", json!("0x00a098"), "\"ieee_oui\" is not carried"),
@@ -293,6 +293,24 @@ fn what_is_left_out_is_reported() {
         let notices = import(&with(pointer, value)).unwrap().notices;
         assert!(notices.iter().any(|notice| notice.contains(expected)), "{notices:?}");
     }
+}
+
+#[test]
+fn a_port_that_serves_nothing_need_not_have_an_address() {
+    let mut root = saved_by_nvmetcli();
+    let unused = json!({"portid": 2, "addr": {"trtype": ""}, "subsystems": []});
+    root["ports"].as_array_mut().unwrap().push(unused);
+    let notices = import(&root).unwrap().notices;
+    assert!(notices.iter().any(|own| own.contains("port 2") && own.ends_with("is left out")));
+}
+
+#[test]
+fn reservations_are_not_silently_withdrawn_from_a_path_that_backs_two_namespaces() {
+    let mut root = with("/subsystems/0/namespaces/0/resv/enable", json!(1));
+    root["subsystems"][0]["namespaces"][1] =
+        json!({"nsid": 3, "enable": 1, "device": {"path": "/dev/absent"}});
+    let message = import(&root).unwrap_err();
+    assert!(message.contains("namespace 2000") && message.contains("reservations"), "{message}");
 }
 
 #[test]

@@ -23,6 +23,10 @@ impl Backings {
         Self(users)
     }
 
+    pub(super) fn is_shared(&self, path: &str) -> bool {
+        self.0.get(&resolve(path)).is_some_and(|&users| users > 1)
+    }
+
     /// The spelling of the disk called `name`, and a notice if it rests on a guess.
     pub(super) fn spell(&self, path: &str, name: &str) -> (String, Option<String>) {
         let resolved = resolve(path);
@@ -43,7 +47,7 @@ impl Backings {
                 ));
             }
         }
-        if self.0.get(&resolved).is_some_and(|&users| users > 1) {
+        if self.is_shared(path) {
             // nvmet takes no lock. Each disk needs a UUID of its own, which hosts do not see.
             let uuid = Uuid::new_v5(&Uuid::NAMESPACE_URL, name.as_bytes());
             options.push(format!("shared&uuid={uuid}"));

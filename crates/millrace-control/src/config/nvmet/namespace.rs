@@ -21,6 +21,7 @@ pub(super) struct Namespace<'a> {
     pub(super) ana_group: u32,
     uuid: Option<Uuid>,
     nguid: Uuid,
+    has_reservations: bool,
 }
 
 /// Those that hosts see.
@@ -40,9 +41,6 @@ pub(super) fn enabled<'a>(
             return Err(node.error("it is given twice; keep one"));
         }
         if node.flag("enable")? {
-            if node.group("resv", &["enable"])?.flag("enable")? {
-                notices.push(node.say("nvmet saves no reservations, so hosts must register again"));
-            }
             namespaces.push(Namespace::read(node, nsid)?);
         } else {
             notices.push(node.say("it is disabled, so it is not served"));
@@ -70,11 +68,27 @@ impl<'a> Namespace<'a> {
             ana_group: ana_group.unwrap_or(DEFAULT_ANA_GROUP),
             uuid: identifier("uuid")?,
             nguid: identifier("nguid")?.unwrap_or_default(),
+            has_reservations: node.group("resv", &["enable"])?.flag("enable")?,
             node,
         })
     }
 
-    pub(super) fn add(&self, nqn: &str, backings: &Backings, import: &mut Import) {
+    pub(super) fn add(
+        &self,
+        nqn: &str,
+        backings: &Backings,
+        import: &mut Import,
+    ) -> Result<(), Error> {
+        if self.has_reservations {
+            if backings.is_shared(&self.path) {
+                return Err(self.node.error(
+                    "it has reservations, which a path that backs several namespaces cannot have; \
+                     give it a path of its own, or set \"enable\" in \"resv\" to 0",
+                ));
+            }
+            let notice = "nvmet saves no reservations, so hosts must register again";
+            import.notices.push(self.node.say(notice));
+        }
         let name = format!("{nqn}n{}", self.nsid);
         let (disk, notice) = backings.spell(&self.path, &name);
         import.notices.extend(notice.map(|notice| self.node.say(notice)));
@@ -88,5 +102,6 @@ impl<'a> Namespace<'a> {
         }
         let params = json!({"nqn": nqn, "namespace": namespace});
         import.calls.push(self.node.call("nvmf_subsystem_add_ns", params));
+        Ok(())
     }
 }

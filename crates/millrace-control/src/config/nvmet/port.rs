@@ -40,10 +40,17 @@ pub(super) fn read<'a>(
     for node in root.objects("ports", &KEYS)? {
         let id = node.number("portid")?.ok_or_else(|| node.missing("portid"))?;
         let node = node.named(root, format_args!("port {id}"));
-        let (fabric, address) = address(&node.group("addr", &ADDRESS)?)?;
+        let subsystems = node.strings("subsystems")?;
+        let (fabric, address) = match address(&node.group("addr", &ADDRESS)?) {
+            // nvmet opens a port only for its first subsystem, so no host has seen this one.
+            Err(cause) if subsystems.is_empty() => {
+                notices.push(format!("{cause}. It has no subsystem, and is left out"));
+                continue;
+            }
+            address => address?,
+        };
         check_parameters(&node.group("param", &PARAMETERS)?, notices)?;
         let (ana_states, referrals) = (ana_states(&node, notices)?, referrals(&node, notices)?);
-        let subsystems = node.strings("subsystems")?;
         if let Some(nqn) = subsystems.iter().find(|nqn| !nqns.contains(**nqn)) {
             let nearest = nqns.iter().min_by_key(|known| (distance(known, nqn), **known));
             let hint =
@@ -109,9 +116,7 @@ fn referrals(port: &Node<'_>, notices: &mut Vec<String>) -> Result<Vec<Entry>, E
         match address(&referral.group("addr", &[&ADDRESS[..], &["portid"]].concat())?) {
             Ok((_, address)) => calls
                 .push(referral.call("nvmf_discovery_add_referral", json!({"address": address}))),
-            Err(_) => notices.push(referral.say(
-                "it is left out; a referral must have a TCP or RDMA address, and not require TLS",
-            )),
+            Err(cause) => notices.push(format!("{cause}. The referral is left out")),
         }
     }
     Ok(calls)
