@@ -195,6 +195,8 @@ pub(crate) struct Address {
     pub(super) fabric: Fabric,
     host: String,
     port: u16,
+    /// What `adrfam` says, if it was given.
+    is_ipv6: Option<bool>,
 }
 
 impl Address {
@@ -215,14 +217,18 @@ impl Address {
         let fabric = fabric(&trtype).map_err(|cause| params.invalid("trtype", cause))?;
         let traddr: String = params.required("traddr")?;
         let host = traddr.trim_start_matches('[').trim_end_matches(']').to_owned();
-        let address = Self { fabric, host, port: params.port("trsvcid")?.unwrap_or(DEFAULT_PORT) };
+        let port = params.port("trsvcid")?.unwrap_or(DEFAULT_PORT);
+        let address = Self { fabric, host, port, is_ipv6: None };
         address.spec().map_err(|cause| params.invalid("traddr", cause))?;
         let family = params.optional::<String>("adrfam")?.map(|family| family.to_ascii_lowercase());
         match (family.as_deref(), address.host.parse::<IpAddr>()) {
             (Some("ipv4"), Ok(IpAddr::V6(_))) | (Some("ipv6"), Ok(IpAddr::V4(_))) => {
                 Err(params.invalid("adrfam", format!("{traddr} is of the other family")))
             }
-            (None | Some("ipv4" | "ipv6"), _) => Ok(address),
+            (None, _) => Ok(address),
+            (Some(family @ ("ipv4" | "ipv6")), _) => {
+                Ok(Self { is_ipv6: Some(family == "ipv6"), ..address })
+            }
             (Some(other), _) => {
                 Err(params.invalid("adrfam", format!("{other:?} is neither IPv4 nor IPv6")))
             }
@@ -243,12 +249,12 @@ impl Address {
         if let Ok(ip) = self.host.parse() {
             return Ok(SocketAddr::new(ip, self.port));
         }
-        let spec = self.spec()?;
+        let spec = self.is_ipv6.into_iter().fold(self.spec()?, ListenerSpec::in_family);
         reactor_runtime::spawn_blocking(move || spec.resolve()).await?
     }
 
     pub(super) fn describe(&self) -> Value {
-        let adrfam = if self.host.contains(':') { "IPv6" } else { "IPv4" };
+        let adrfam = if self.is_ipv6.unwrap_or(self.host.contains(':')) { "IPv6" } else { "IPv4" };
         json!({"trtype": self.fabric.trtype(), "adrfam": adrfam, "traddr": self.host, "trsvcid": self.port.to_string()})
     }
 }
@@ -261,6 +267,6 @@ impl From<Portal> for Address {
             }
             _ => address.ip().to_string(),
         };
-        Self { fabric, host, port: address.port() }
+        Self { fabric, host, port: address.port(), is_ipv6: None }
     }
 }

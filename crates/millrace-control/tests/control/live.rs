@@ -188,3 +188,20 @@ async fn a_check_finds_every_mistake_and_opens_nothing() {
         assert!(mistake.to_string().contains(cause), "{mistake}");
     }
 }
+
+#[tokio::test]
+async fn a_name_stands_only_for_its_addresses_in_the_family_of_adrfam() {
+    let target = Tgt::empty().await;
+    target.ok("nvmf_create_transport", json!({"trtype": "tcp"})).await;
+    for (nqn, family) in [(ONE, "IPv4"), (TWO, "IPv6")] {
+        target.ok("nvmf_create_subsystem", json!({"nqn": nqn})).await;
+        let address =
+            json!({"trtype": "tcp", "adrfam": family, "traddr": "localhost", "trsvcid": 0});
+        let params = json!({"nqn": nqn, "listen_address": address});
+        match target.0.call("nvmf_subsystem_add_listener", params).await {
+            Ok(_) => assert_eq!(target.address(nqn).await["adrfam"], family),
+            // Not every machine has IPv6 on its loopback.
+            Err(error) => assert_eq!(family, "IPv6", "{error}"),
+        }
+    }
+}

@@ -118,6 +118,13 @@ impl ListenerSpec {
         self.1
     }
 
+    /// The same, with a name that stands only for its IPv6 addresses, or only for its others.
+    #[must_use]
+    pub fn in_family(mut self, is_ipv6: bool) -> Self {
+        self.0.family = Some(if is_ipv6 { Family::V6 } else { Family::V4 });
+        self
+    }
+
     /// The address to bind, IPv4 if a name has both kinds. It blocks if the host is a name.
     pub fn resolve(&self) -> io::Result<SocketAddr> {
         let all = self.0.resolve()?;
