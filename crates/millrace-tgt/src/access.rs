@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use anyhow::{bail, ensure};
+use millrace::internal::unescape;
 use nvme_spec::Nqn;
 use serde_json::{Value, json};
 
@@ -20,7 +21,7 @@ pub(crate) struct AllowedHost {
 impl FromStr for AllowedHost {
     type Err = anyhow::Error;
 
-    /// As with a disk, a name or a path that contains a `?` cannot be told from the options.
+    /// As with a disk, paths have escapes, and a name with a `?` cannot be told from the options.
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let (nqn, query) = text.rsplit_once('?').unwrap_or((text, ""));
         ensure!(!nqn.contains("key_file="), "one ? comes before the options, and & joins them");
@@ -31,7 +32,7 @@ impl FromStr for AllowedHost {
                 bail!("there is no option {name:?}; a host takes key_file and ctrlr_key_file");
             };
             ensure!(!path.is_empty(), "the option {name} needs a value; write {name}=PATH");
-            let earlier = host.files[index].replace(path.into());
+            let earlier = host.files[index].replace(unescape(path)?);
             ensure!(earlier.is_none(), "the option {name} is given twice; keep one");
         }
         ensure!(

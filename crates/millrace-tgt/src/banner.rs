@@ -5,10 +5,11 @@ use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
+use millrace::internal::escape;
 use millrace_control::Control;
 use millrace_control::internal::Status;
 use millrace_control::internal::logging::printable;
-use nvme_spec::{Fabric, Portal};
+use nvme_spec::{Fabric, Nqn, Portal};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -211,10 +212,12 @@ fn commands(
     if address.ip().is_unspecified() {
         return text + &format!("with an RDMA device's address in place of {ip}\n");
     }
-    let Some(first) = first else { return text };
+    // A host name from nvmet may be one that Millrace's own host does not take.
+    let can_be_spelled = |host: &str| host.parse::<Nqn>().is_ok() && !host.contains(['?', '&']);
+    let Some(first) = first.filter(|_| host.is_none_or(can_be_spelled)) else { return text };
 
     let (mut disk, io_size) = (disk_spelling(portal, nqn, host), first.block_size.max(4096));
-    disk.extend(keys.iter().map(|(_, option, path)| format!("&{option}={path}")));
+    disk.extend(keys.iter().map(|(_, option, path)| format!("&{option}={}", escape(path))));
     let mut bdevperf = bdevperf_program();
     bdevperf.extend(
         ["--disk", &disk, "-q", "128", "-o", &io_size.to_string(), "-w", "randread", "-t", "5"]

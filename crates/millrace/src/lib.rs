@@ -117,7 +117,8 @@ pub mod internal {
         with_option,
     };
     pub use crate::spec::{
-        Kind, ListenerSpec, check_arguments, fabric, kind, nsid, numa_node, parse_size,
+        Kind, ListenerSpec, check_arguments, escape, fabric, kind, nsid, numa_node, parse_size,
+        unescape,
     };
 
     /// Ceph images.

@@ -18,6 +18,7 @@ use nvme_spec::{Fabric, Nqn};
 pub(crate) use self::endpoint::Endpoint;
 pub use self::endpoint::ListenerSpec;
 pub(crate) use self::options::Options;
+pub use self::percent::{escape, unescape};
 pub use self::size::parse_size;
 use crate::error::{ParseSpecError, refuse};
 use crate::pci;

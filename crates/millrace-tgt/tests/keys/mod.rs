@@ -175,3 +175,14 @@ fn a_key_that_saved_state_would_override_stops_the_start() {
     let (status, _, error) = run(&[&args[..], &[&host, "-r", &socket]].concat());
     assert!(status == 1 && error.contains("lets it in without one"), "{error}");
 }
+
+#[test]
+fn the_path_of_a_key_has_the_same_escapes_for_a_host_as_for_a_disk() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::rename(key_file(dir.path(), 0), dir.path().join("a&b%.key")).unwrap();
+    let key = format!("key_file={}", inside(dir.path(), "a%26b%25.key"));
+    let tgt =
+        Tgt::start(&["--nqn", NQN, "--disk", "null:1M", "--allow-host", &format!("{HOST}?{key}")]);
+    assert!(tgt.banner.contains(&key), "{}", tgt.banner);
+    tgt.open(&format!("?hostnqn={HOST}&{key}")).unwrap();
+}

@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use crate::error::{ParseSpecError, refuse};
 
-pub(super) fn escape(text: &str) -> String {
+/// `text` as the value of an option.
+pub fn escape(text: &str) -> String {
     text.chars().fold(String::new(), |mut escaped, own| {
         match own {
             '%' | '&' | '?' | '@' => write!(escaped, "%{:02X}", own as u8),
@@ -15,7 +16,8 @@ pub(super) fn escape(text: &str) -> String {
     })
 }
 
-pub(super) fn unescape(text: &str) -> Result<String, ParseSpecError> {
+/// The reverse of [`escape`].
+pub fn unescape(text: &str) -> Result<String, ParseSpecError> {
     let mut pieces = text.split('%');
     let mut bytes = Vec::from(pieces.next().unwrap_or_default());
     for piece in pieces {
