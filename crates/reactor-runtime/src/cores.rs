@@ -65,8 +65,12 @@ impl CoreSet {
         if digits.is_empty() {
             return Err("the mask has no digits".into());
         }
+        // Linux prints a mask in groups of 32 bits. Anything else with a comma was meant as a list.
+        if digits.starts_with(',') || digits.split(',').skip(1).any(|group| group.len() != 8) {
+            return Err("a mask has 8 digits after each comma, and a list goes in brackets".into());
+        }
         let mut cores = BTreeSet::new();
-        for (place, digit) in digits.chars().rev().enumerate() {
+        for (place, digit) in digits.replace(',', "").chars().rev().enumerate() {
             let bits = digit.to_digit(16).ok_or(format!("{digit:?} is not a hexadecimal digit"))?;
             cores.extend((0..4).filter(|bit| bits & 1 << bit != 0).map(|bit| place * 4 + bit));
         }
@@ -164,6 +168,7 @@ mod tests {
         for (text, cores) in [
             ("0x3", "[0,1]"),
             ("10", "[4]"),
+            ("1,00000002", "[1,32]"),
             ("0X10000000000000000", "[64]"),
             ("[0, 2-3]", "[0,2,3]"),
             ("0", "[0]"),
@@ -184,6 +189,7 @@ mod tests {
         for (text, fault) in [
             ("0xg", "'g' is not"),
             ("", "no digits"),
+            ("1,2", "a list goes in brackets"),
             ("[3-1]", "backwards"),
             ("[1", "closing"),
             ("[]", "not a core number"),
