@@ -1,10 +1,9 @@
 //! The command line.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use anyhow::Context;
 use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
 use millrace::DiskSpec;
 use millrace::internal::{ListenerSpec, parse_size};
@@ -297,8 +296,12 @@ fn mebibytes(text: &str) -> anyhow::Result<u64> {
 
 fn socket_address(text: &str) -> anyhow::Result<SocketAddr> {
     const REMEDY: &str = "write a host and a port, such as 127.0.0.1:9420";
-    let found = text.to_socket_addrs().map_err(|error| anyhow::anyhow!("{error}; {REMEDY}"))?;
-    found.min_by_key(SocketAddr::is_ipv6).context(REMEDY)
+    // A listener's port is optional, and this one's is not.
+    anyhow::ensure!(
+        text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()),
+        REMEDY
+    );
+    Ok(format!("tcp://{text}").parse::<ListenerSpec>()?.resolve()?)
 }
 
 fn parameters(text: &str) -> anyhow::Result<Value> {

@@ -1,11 +1,11 @@
 //! The command line with its defaults filled in, checked before anything is opened.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use millrace::Pool;
-use millrace::internal::pci;
+use millrace::internal::{ListenerSpec, pci};
 use millrace_control::Config;
 use millrace_control::internal::outline;
 use reactor_runtime::internal::cores_near;
@@ -90,8 +90,10 @@ impl Plan {
 fn advertised(host: &str) -> anyhow::Result<IpAddr> {
     let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
     let context = || format!("--advertise {host:?} must be an address or a name, without a port");
-    let found = (bare, 0).to_socket_addrs().with_context(context)?.map(|address| address.ip());
-    let address = found.min_by_key(IpAddr::is_ipv6).with_context(context)?;
+    let spec =
+        if bare.contains(':') { format!("tcp://[{bare}]:0") } else { format!("tcp://{bare}:0") };
+    let spec: ListenerSpec = spec.parse().with_context(context)?;
+    let address = spec.resolve().with_context(context)?.ip();
     ensure!(
         !address.is_unspecified(),
         "--advertise {host:?} is a wildcard, which no host can connect to"

@@ -160,6 +160,8 @@ fn wrong_usage_exits_2_with_its_cause_before_any_file_is_made() {
         (&["--serial", "123456789012345678901"], "20 printable ASCII"),
         (&["--model", "na\u{ef}ve"], "40 printable ASCII"),
         (&["--advertise", "0.0.0.0"], "wildcard"),
+        (&["--advertise", "127.0.1"], "four numbers"),
+        (&["--metrics", "127.1:0"], "four numbers"),
         (&["--memory", "4k"], "at least 1M"),
         (&["-m", "0xg"], "hexadecimal"),
         (&["--poll", "never"], "adaptive"),

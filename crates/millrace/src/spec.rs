@@ -225,6 +225,10 @@ impl FromStr for DiskSpec {
         if disk.split('?').skip(1).flat_map(options::pairs).any(|(name, _)| options::exists(name)) {
             refuse!("there is more than one ?; join options with &");
         }
+        let creates = options::pairs(query).any(|(name, _)| name == "size");
+        if creates && options::pairs(disk).skip(1).any(|(name, _)| options::exists(name)) {
+            refuse!("an option comes before the ?; put all of them after it");
+        }
         let mut pairs = options::pairs(query).collect();
         let source = match transport_id::is_one(disk) {
             true => transport_id::parse(disk, &mut pairs)?,

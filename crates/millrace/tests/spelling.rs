@@ -94,6 +94,7 @@ fn a_wrong_spelling_names_its_fault() {
         ("null:1G?nsid=1&nsid=1", "given twice"),
         ("null:1G?nsid=1?read_only", "join options with &"),
         ("a.img?read_only?size=1G", "join options with &"),
+        ("a.img&read_only?size=1G", "comes before the ?"),
         ("null:1G?nsid", "needs a value"),
         ("null:1G?nsid=0", "from 1 to"),
         ("null:1G?nsid=4294967295", "from 1 to"),
