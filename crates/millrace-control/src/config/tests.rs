@@ -35,7 +35,7 @@ fn spdks_sections_and_batches_become_calls_in_order() {
 #[test]
 fn nothing_long_is_copied_for_each_call() {
     let long = "a".repeat(257);
-    let port = |addr, groups| json!({"ports": [{"portid": 1, "addr": addr, "ana_groups": groups}]});
+    let port = |addr, groups| json!({"ports": [{"portid": 1, "addr": addr, "ana_groups": groups, "subsystems": ["a"]}]});
     let address = |host| json!({"trtype": "tcp", "adrfam": "ipv4", "traddr": host, "trsvcid": 1});
     for (file, expected) in [
         (json!({"subsystem": long, "config": []}), "257 bytes, over the limit of 256"),
