@@ -37,7 +37,13 @@ pub(super) fn spell_out(state: &State, method: &str, params: &mut Map<String, Va
         "nvmf_create_transport" => {
             let fabric = params.get("trtype").and_then(Value::as_str).and_then(Fabric::named);
             let transport = fabric.and_then(|fabric| state.transports.get(&fabric));
-            ("", "", transport.map(Transport::describe).into())
+            let mut all = transport.map_or(Value::Null, Transport::describe);
+            // These are tuning too. SPDK refuses some of the values in effect here, and is slowed by others.
+            all["abort_timeout_sec"] = 1.into();
+            (all["kas"], all["min_kato"]) = (100.into(), 10_000.into());
+            all["iobuf_small_cache_size"] = u32::MAX.into();
+            all["iobuf_large_cache_size"] = u32::MAX.into();
+            ("", "", all)
         }
         "nvmf_create_subsystem" => (
             "dmrsl wzsl",
