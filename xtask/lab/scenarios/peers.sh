@@ -1,5 +1,6 @@
 # about: cargo xtask compare runs against the kernel's target and host, fio and bare sockets
 # needs: io_uring, for the cases that compare it
+# packages: jq
 
 compare=(xtask compare --bin-dir "$(dirname "$(command -v tgt)")" --dir . --size 16 --pairs 1 --seconds 1)
 
