@@ -30,7 +30,7 @@ pub fn criterion(target: &Path) -> Criterion {
         .output_directory(&target.join("criterion"))
         .nresamples(10_000)
         .warm_up_time(Duration::from_millis(200))
-        .measurement_time(Duration::from_secs(1))
+        .measurement_time(Duration::from_millis(800))
         .sample_size(10)
         .configure_from_args()
 }

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 /// What the ramps and measurements of a short run may take together, however many the machine allows.
-const BUDGET: Duration = Duration::from_secs(130);
+const BUDGET: Duration = Duration::from_secs(100);
 const LONGEST_SHORT_POINT: Duration = Duration::from_millis(750);
 const WEEK: f64 = 7.0 * 24.0 * 3600.0;
 

@@ -65,7 +65,7 @@ fn every_workload_runs_on_any_machine_under_distinct_names_and_within_the_budget
         assert!(runnable.iter().all(|point| !point.label.ran_on.is_empty()));
         assert_eq!(HashSet::<_>::from_iter(runnable.iter().map(|p| &p.label.workload)).len(), 10);
         let length = setup.length(runnable.len());
-        assert!((length.ramp + length.time) * runnable.len() as u32 <= Duration::from_secs(130));
+        assert!((length.ramp + length.time) * runnable.len() as u32 <= Duration::from_secs(100));
     }
 }
 
